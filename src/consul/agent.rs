@@ -1,0 +1,304 @@
+//! Calls to one Consul agent.
+//!
+//! An agent accepts 200 connections from an address, and Nomad shares ours. Over HTTP/1.1 each call
+//! in flight is one connection, so the budget is kept by counting calls: 4 logins, 4 other calls and,
+//! in `watch`, 3 polls and 50 parked watches. The rest of the 64 is slack for the pool.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use reqwest::header::HeaderValue;
+use reqwest::{Client, Method, RequestBuilder, Version};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::refusal::{self, Refusal};
+use super::{Home, Login, Meta, Requester, Scope, Token};
+use crate::fault::{Cause, Fault};
+use crate::http::{Endpoint, Pem};
+use crate::secret::Secret;
+
+const LOGINS: usize = 4;
+const CALLS: usize = 4;
+/// Above the 7 s for which Consul holds a call while it has no leader.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Above Consul's own 60 s between agents: giving up on a login that then succeeds leaks its token.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(90);
+
+pub struct Agent {
+    pub endpoint: Endpoint,
+    home: Home,
+    basic_auth: Option<Secret>,
+    scope: Scope,
+    clients: Mutex<Clients>,
+    logins: Semaphore,
+    renewals: Semaphore,
+    calls: Semaphore,
+    sent: AtomicU64,
+}
+
+#[derive(Default)]
+struct Clients {
+    pem: Pem,
+    by_lane: HashMap<Lane, Client>,
+}
+
+/// Which connections a request may use.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    Shared,
+    /// One HTTP/2 connection that only watches use, so that they cannot take a login's stream.
+    Multiplexed(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// A task waits to start.
+    First,
+    Renewal,
+}
+
+#[derive(Clone, Copy)]
+pub enum Consistency {
+    Stale,
+    /// A leader that has just been elected may not have replayed its log; this waits until it has.
+    Consistent,
+}
+
+pub(super) struct Reply {
+    pub index: u64,
+    pub is_http2: bool,
+    body: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Replication {
+    pub enabled: bool,
+    pub source_datacenter: String,
+    pub replication_type: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct LoginRequest<'a> {
+    auth_method: &'a str,
+    bearer_token: &'a Secret,
+    meta: Meta,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TokenReply {
+    #[serde(rename = "AccessorID")]
+    accessor: String,
+    #[serde(rename = "SecretID")]
+    secret: Secret,
+    #[serde(default)]
+    local: bool,
+    create_time: Timestamp,
+    expiration_time: Option<Timestamp>,
+    namespace: Option<String>,
+    partition: Option<String>,
+}
+
+impl Agent {
+    pub(super) fn new(endpoint: Endpoint, home: Home, basic_auth: Option<Secret>, scope: Scope) -> Self {
+        Self {
+            endpoint,
+            home,
+            basic_auth,
+            scope,
+            clients: Mutex::default(),
+            logins: Semaphore::new(LOGINS),
+            renewals: Semaphore::new(LOGINS - 1),
+            calls: Semaphore::new(CALLS),
+            sent: AtomicU64::new(0),
+        }
+    }
+
+    pub fn requests_sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    pub(super) fn calls_in_flight(&self) -> usize {
+        LOGINS + CALLS - self.logins.available_permits() - self.calls.available_permits()
+    }
+
+    pub(super) async fn login(&self, method: &str, login: &Login<'_>) -> Result<Token, Fault> {
+        // Renewals queue apart, so a first login never waits behind more than a few of them.
+        let _queue = if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
+        let _turn = self.logins.acquire().await;
+        let meta = Meta { requested_by: Requester::Keeper, owner: login.owner.clone() };
+        let request = self.request(Lane::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
+        let request = request.json(&LoginRequest { auth_method: method, bearer_token: login.jwt, meta });
+        let reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)).await?;
+        let reply: TokenReply = reply.map_err(|refusal| refusal.login_fault(method))?.json()?;
+
+        // It goes into headers, env files and JSON as it is; and an empty one would mean the agent's own.
+        let is_plain = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+        if !is_plain(reply.secret.expose()) {
+            return Err(Cause::BadRequest.because("the login's reply holds no usable token: is this address Consul's?"));
+        }
+        let token = Token {
+            accessor: reply.accessor,
+            secret: reply.secret,
+            lifetime: reply.expiration_time.map(|end| end.duration_since(reply.create_time).unsigned_abs()),
+            home: self.home,
+            scope: Scope { ns: reply.namespace, partition: reply.partition },
+        };
+        if self.home == Home::Primary && reply.local {
+            self.logout(&token).await?;
+            return Err(Cause::AuthMethod.because(format!(
+                "auth method {method:?} of the primary makes tokens that work only there: set its TokenLocality to \"global\""
+            )));
+        }
+        Ok(token)
+    }
+
+    pub(super) async fn logout(&self, token: &Token) -> Result<(), Fault> {
+        let reply = self.call(Method::POST, &["acl", "logout"], Some(&token.secret), |to| to.query(&token.scope));
+        match reply.await? {
+            Ok(_) => Ok(()),
+            Err(refusal) if refusal.is_token_not_found() && !self.knows(token, Consistency::Consistent).await? => Ok(()),
+            Err(refusal) => Err(refusal.fault()),
+        }
+    }
+
+    pub(super) async fn knows(&self, token: &Token, consistency: Consistency) -> Result<bool, Fault> {
+        let mode = match consistency {
+            Consistency::Stale => "stale",
+            Consistency::Consistent => "consistent",
+        };
+        let _turn = self.calls.acquire().await;
+        Ok(self.read_token(Lane::Shared, token, |to| to.query(&[(mode, "")])).await?.is_some())
+    }
+
+    /// `None` if Consul does not find the token. The caller keeps the budget.
+    pub(super) async fn read_token(
+        &self,
+        lane: Lane,
+        token: &Token,
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Option<Reply>, Fault> {
+        let request = self.request(lane, Method::GET, &["acl", "token", "self"], Some(&token.secret))?;
+        match self.send(complete(request), Some(&token.secret)).await? {
+            Ok(reply) if reply.json::<TokenReply>()?.accessor == token.accessor => Ok(Some(reply)),
+            Ok(_) => Err(Cause::BadRequest.because("Consul answered for another token: does a proxy drop X-Consul-Token?")),
+            Err(refusal) if refusal.is_token_not_found() => Ok(None),
+            Err(refusal) => Err(refusal.fault()),
+        }
+    }
+
+    /// Needs no token, and fails if ACLs are off.
+    pub async fn replication(&self) -> Result<Replication, Fault> {
+        self.get(&["acl", "replication"], None).await
+    }
+
+    pub async fn leader(&self) -> Result<String, Fault> {
+        let leader = Some(self.get::<String>(&["status", "leader"], None).await?).filter(|leader| !leader.is_empty());
+        leader.ok_or_else(|| Cause::Unreachable.because("Consul has no leader: check its servers"))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str], token: Option<&Secret>) -> Result<T, Fault> {
+        self.operate(Method::GET, path, token, &Scope::default()).await
+    }
+
+    /// Any call with no body.
+    pub async fn operate<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        token: Option<&Secret>,
+        scope: &Scope,
+    ) -> Result<T, Fault> {
+        self.call(method, path, token, |to| to.query(scope)).await?.map_err(|refusal| refusal.fault())?.json()
+    }
+
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    pub(super) async fn call(
+        &self,
+        method: Method,
+        path: &[&str],
+        token: Option<&Secret>,
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Result<Reply, Refusal>, Fault> {
+        let _turn = self.calls.acquire().await;
+        self.send(complete(self.request(Lane::Shared, method, path, token)?), token).await
+    }
+
+    fn request(&self, lane: Lane, method: Method, path: &[&str], token: Option<&Secret>) -> Result<RequestBuilder, Fault> {
+        let client = self.client(lane).map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
+        let mut request = client.request(method, self.endpoint.url(path)).timeout(CALL_TIMEOUT);
+        if let Some(token) = token {
+            let header = HeaderValue::from_str(token.expose());
+            let mut header = header.map_err(|_| Cause::BadRequest.because("the Consul token is not one line of text"))?;
+            header.set_sensitive(true);
+            request = request.header("X-Consul-Token", header);
+        }
+        if let Some(auth) = self.basic_auth.as_ref().map(Secret::expose) {
+            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
+        Ok(request)
+    }
+
+    /// The outer error means that no reply came. `secret` is struck out of whatever a reply echoes.
+    async fn send(&self, request: RequestBuilder, secret: Option<&Secret>) -> Result<Result<Reply, Refusal>, Fault> {
+        self.sent.fetch_add(1, Relaxed);
+        let exchange = async {
+            let response = request.send().await?;
+            let index = response.headers().get("X-Consul-Index").and_then(|value| value.to_str().ok()?.parse().ok());
+            let (status, is_http2) = (response.status(), response.version() == Version::HTTP_2);
+            if status.is_success() {
+                return Ok(Ok(Reply { index: index.unwrap_or(1), is_http2, body: response.bytes().await?.into() }));
+            }
+            let text = response.text().await?;
+            let text = secret.map_or(text.clone(), |secret| text.replace(secret.expose(), "<secret>"));
+            Ok(Err(Refusal { status, text: text.trim().chars().filter(|c| !c.is_control()).take(300).collect() }))
+        };
+        exchange.await.map_err(|error| {
+            self.forget_outdated_clients();
+            refusal::unreachable(&self.endpoint.address, error)
+        })
+    }
+
+    fn client(&self, lane: Lane) -> anyhow::Result<Client> {
+        let Clients { pem, by_lane } = &mut *self.clients.lock();
+        if by_lane.is_empty() {
+            *pem = self.endpoint.read_pem()?;
+        }
+        let client = match by_lane.entry(lane) {
+            Entry::Occupied(built) => built.into_mut(),
+            Entry::Vacant(vacant) => {
+                let builder = self.endpoint.client(pem)?;
+                vacant.insert(if lane == Lane::Shared { builder } else { builder.http2_prior_knowledge() }.build()?)
+            }
+        };
+        Ok(client.clone())
+    }
+
+    /// Certificates get renewed on disk, and a failed handshake is how we find out.
+    fn forget_outdated_clients(&self) {
+        let mut clients = self.clients.lock();
+        if self.endpoint.read_pem().is_ok_and(|pem| pem != clients.pem) {
+            clients.by_lane.clear();
+        }
+    }
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+        // The parser's own message could quote a token.
+        serde_json::from_slice(&self.body)
+            .map_err(|_| Cause::Unreachable.because("the reply is not Consul's JSON: is this address Consul's?"))
+    }
+}

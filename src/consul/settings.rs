@@ -1,0 +1,85 @@
+//! The plugin's `consul` block, completed from the variables that Consul's own client reads.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::Scope;
+use crate::config::{ConsulOptions, Name};
+use crate::http::{Endpoint, Tls, flag};
+use crate::secret::Secret;
+
+pub struct Settings {
+    pub local: Endpoint,
+    pub primary: Option<Endpoint>,
+    pub auth_method: String,
+    pub primary_auth_method: Option<String>,
+    pub basic_auth: Option<Secret>,
+    pub scope: Scope,
+}
+
+impl Settings {
+    pub fn resolve(options: &ConsulOptions, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let path = |option: &Option<PathBuf>, name| option.clone().or_else(|| variable(name).map(PathBuf::from));
+        let word = |option: &Option<Name>, name| option.as_deref().map(str::to_owned).or_else(|| variable(name));
+        let switch = |option: Option<bool>, name| option.map_or_else(|| flag(name, variable(name)), |on| Ok(Some(on)));
+
+        let tls = Tls {
+            ca_file: path(&options.ca_file, "CONSUL_CACERT"),
+            ca_path: path(&options.ca_path, "CONSUL_CAPATH"),
+            cert_file: path(&options.cert_file, "CONSUL_CLIENT_CERT"),
+            key_file: path(&options.key_file, "CONSUL_CLIENT_KEY"),
+            server_name: word(&options.tls_server_name, "CONSUL_TLS_SERVER_NAME"),
+            skip_verify: switch(options.verify_ssl, "CONSUL_HTTP_SSL_VERIFY")? == Some(false),
+        };
+        let ssl = switch(options.ssl, "CONSUL_HTTP_SSL")?;
+        // Whoever names a certificate here does not mean to send JWTs in the clear.
+        let names_certificate = options.ca_file.is_some() || options.ca_path.is_some() || options.cert_file.is_some();
+        let endpoint = |address: &str, tls| {
+            Endpoint::new(address, 8500, ssl.unwrap_or(names_certificate && !address.contains("://")), tls)
+        };
+
+        let primary = options.primary.as_ref().map(|primary| {
+            let server_name = primary.tls_server_name.as_deref().map(str::to_owned);
+            endpoint(&primary.address, Tls { server_name, ..tls.clone() }).context("consul: primary")
+        });
+        let address = options.address.clone().or_else(|| variable("CONSUL_HTTP_ADDR"));
+        Ok(Self {
+            primary: primary.transpose()?,
+            local: endpoint(address.as_deref().unwrap_or("127.0.0.1:8500"), tls).context("consul")?,
+            auth_method: options.auth_method.to_string(),
+            primary_auth_method: options.primary.as_ref().and_then(|primary| Some(primary.auth_method.as_ref()?.to_string())),
+            basic_auth: options.auth.clone().or_else(|| variable("CONSUL_HTTP_AUTH")).map(Secret::new),
+            scope: Scope {
+                ns: word(&options.namespace, "CONSUL_NAMESPACE"),
+                partition: word(&options.partition, "CONSUL_PARTITION"),
+            },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::Value;
+
+    fn url(block: serde_json::Value, variables: &[(&str, &str)]) -> String {
+        let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+        Settings::resolve(&ConsulOptions::decode(&block).unwrap(), variable).unwrap().local.url(&[]).into()
+    }
+
+    #[test]
+    fn an_option_beats_a_variable_which_beats_the_default() {
+        let variables = [("CONSUL_HTTP_ADDR", "b:2"), ("CONSUL_HTTP_SSL", "1")];
+        assert_eq!(url(json!({}), &[]), "http://127.0.0.1:8500/v1");
+        assert_eq!(url(json!({}), &variables), "https://b:2/v1");
+        assert_eq!(url(json!({"address": "a:1", "ssl": false}), &variables), "http://a:1/v1");
+    }
+
+    #[test]
+    fn naming_a_certificate_turns_tls_on() {
+        assert_eq!(url(json!({"address": "a:1", "ca_file": "/ca.pem"}), &[]), "https://a:1/v1");
+    }
+}

@@ -1,0 +1,197 @@
+//! Reaching a Consul or Nomad agent in the ways that their own clients can, and in no other:
+//! no redirect is followed and no proxy variable is read, since either could carry a secret away.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
+
+#[derive(Clone, Debug, Default)]
+pub struct Tls {
+    pub ca_file: Option<PathBuf>,
+    pub ca_path: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub server_name: Option<String>,
+    pub skip_verify: bool,
+}
+
+/// The content of the files that [`Tls`] names, as it was at one time.
+#[derive(Default, PartialEq, Eq)]
+pub struct Pem {
+    authorities: Option<Vec<u8>>,
+    identity: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    /// For messages.
+    pub address: String,
+    base: Url,
+    route: Route,
+    tls: Tls,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Route {
+    AsInUrl,
+    Socket(PathBuf),
+    /// The URL has the certificate's name, and this is the host to dial.
+    Host(String),
+}
+
+impl Endpoint {
+    /// `use_tls` applies to `host:port` and, as in Consul's client, to `http://` too.
+    pub fn new(address: &str, default_port: u16, use_tls: bool, tls: Tls) -> Result<Self> {
+        let address = address.trim();
+        let malformed = || "the address is not understood; write host:port, https://host:port or unix:///path";
+        let (scheme, rest) = address.split_once("://").unwrap_or(("", address));
+        let (use_tls, socket) = match (scheme.to_lowercase().as_str(), rest.starts_with('/')) {
+            ("unix" | "", true) => (use_tls, Some(rest)),
+            ("http" | "", false) => (use_tls, None),
+            ("https", false) => (true, None),
+            _ => bail!(malformed()),
+        };
+        let host = if socket.is_some() { "localhost" } else { rest };
+        let mut base = Url::parse(&format!("http{}://{host}", if use_tls { "s" } else { "" })).with_context(malformed)?;
+        ensure!(base.username().is_empty() && base.query().is_none(), "remove the user or query from the address");
+        let authority = host.split('/').next().unwrap_or_default();
+        if scheme.is_empty() && (authority.ends_with(']') || !authority.contains(':')) {
+            let _ = base.set_port(Some(default_port));
+        }
+        ensure!(tls.cert_file.is_some() == tls.key_file.is_some(), "set both cert_file and key_file, or neither");
+
+        let mut route = socket.map_or(Route::AsInUrl, |path| Route::Socket(path.into()));
+        if let Some(name) = tls.server_name.as_deref().filter(|_| use_tls) {
+            if route == Route::AsInUrl {
+                route = Route::Host(base.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned());
+            }
+            let name = name.split(':').next().unwrap_or(name);
+            base.set_host(Some(name)).with_context(|| format!("tls_server_name {name:?} is not a host name"))?;
+            ensure!(base.domain().is_some(), "tls_server_name must be a DNS name; to match an IP address, remove it");
+        }
+        Ok(Self { address: address.to_owned(), base, route, tls })
+    }
+
+    /// Each segment is escaped, so a user's text cannot add to the path.
+    pub fn url(&self, segments: &[&str]) -> Url {
+        let mut url = self.base.clone();
+        url.path_segments_mut().expect("an http URL has a path").pop_if_empty().push("v1").extend(segments);
+        url
+    }
+
+    pub fn read_pem(&self) -> Result<Pem> {
+        if self.base.scheme() != "https" {
+            return Ok(Pem::default());
+        }
+        let Tls { ca_file, ca_path, cert_file, key_file, .. } = &self.tls;
+        let mut authorities: Vec<_> = ca_file.iter().cloned().collect();
+        if let Some(dir) = ca_path {
+            let entries = fs::read_dir(dir).with_context(|| format!("cannot read {dir:?}"))?;
+            authorities.extend(entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()));
+            ensure!(!authorities.is_empty(), "{dir:?} holds no certificate");
+        }
+        Ok(Pem { authorities: concatenate(&authorities)?, identity: concatenate(cert_file.iter().chain(key_file))? })
+    }
+
+    pub fn client(&self, pem: &Pem) -> Result<ClientBuilder> {
+        let mut builder = Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .user_agent("nomad-driver-keeper")
+            .connect_timeout(Duration::from_secs(5))
+            // Below the two minutes after which Consul closes an idle connection under a request.
+            .pool_idle_timeout(Duration::from_secs(50))
+            .tls_danger_accept_invalid_certs(self.tls.skip_verify);
+        if let Some(authorities) = &pem.authorities {
+            let certificates = Certificate::from_pem_bundle(authorities).ok().filter(|found| !found.is_empty());
+            builder = builder.tls_certs_only(certificates.context("the CA file holds no PEM certificate")?);
+        } else if self.base.scheme() == "http" {
+            // Spares reading the system's roots, which a minimal host may not have.
+            builder = builder.tls_certs_only([]);
+        }
+        if let Some(identity) = &pem.identity {
+            builder = builder.identity(Identity::from_pem(identity).context("the client certificate or key is not PEM")?);
+        }
+        Ok(match &self.route {
+            Route::AsInUrl => builder,
+            Route::Socket(path) => builder.unix_socket(path.as_path()),
+            Route::Host(host) => builder.dns_resolver(Dial(host.clone())),
+        })
+    }
+}
+
+/// A variable of the agent's or the operator's environment. An empty one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Reads a true-or-false variable in Go's spellings. Anything else is an error, never a silent "off".
+pub fn flag(name: &str, value: Option<String>) -> Result<Option<bool>> {
+    match value.map(|value| value.to_lowercase()).as_deref() {
+        None => Ok(None),
+        Some("1" | "t" | "true") => Ok(Some(true)),
+        Some("0" | "f" | "false") => Ok(Some(false)),
+        Some(other) => bail!("{name} is {other:?}; set it to true or false"),
+    }
+}
+
+fn concatenate(files: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Option<Vec<u8>>> {
+    let read = |file: &Path| fs::read(file).with_context(|| format!("cannot read {file:?}"));
+    let contents: Vec<_> = files.into_iter().map(|file| read(file.as_ref())).collect::<Result<_>>()?;
+    Ok((!contents.is_empty()).then(|| contents.join(&b'\n')))
+}
+
+/// Resolves one host whatever name is asked for.
+struct Dial(String);
+
+impl Resolve for Dial {
+    fn resolve(&self, _: Name) -> Resolving {
+        let host = self.0.clone();
+        Box::pin(async move { Ok(Box::new(tokio::net::lookup_host((host, 0)).await?) as Addrs) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn url(address: &str, use_tls: bool) -> Result<String> {
+        Ok(Endpoint::new(address, 8500, use_tls, Tls::default())?.url(&["x"]).into())
+    }
+
+    #[test]
+    fn an_address_is_understood_however_it_is_typed() {
+        for typed in ["consul:8500", "http://consul:8500", "HTTP://consul:8500/", " consul:8500\n", "consul"] {
+            assert_eq!(url(typed, false).unwrap(), "http://consul:8500/v1/x", "{typed:?}");
+        }
+        assert_eq!(url("[::1]", false).unwrap(), "http://[::1]:8500/v1/x");
+        assert_eq!(url("consul:80", false).unwrap(), "http://consul/v1/x");
+        assert_eq!(url("https://lb/consul/", false).unwrap(), "https://lb/consul/v1/x");
+        assert_eq!(url("http://consul:8501", true).unwrap(), "https://consul:8501/v1/x");
+        assert_eq!(url("unix:///run/consul.sock", false).unwrap(), "http://localhost/v1/x");
+        for typed in ["", "ftp://consul", "consul:port", "unix://relative", "http://user:s3cret@consul"] {
+            assert!(!format!("{:#}", url(typed, false).unwrap_err()).contains("s3cret"));
+        }
+    }
+
+    #[test]
+    fn a_garbled_flag_is_an_error() {
+        assert!(flag("CONSUL_HTTP_SSL_VERIFY", Some("yes please".into())).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_segment_stays_one_segment(text in r"a[/?#%\\. a-z]{0,12}") {
+            let url = Endpoint::new("consul", 1, false, Tls::default()).unwrap().url(&[&text]);
+            prop_assert_eq!((url.path_segments().unwrap().count(), url.query(), url.fragment()), (2, None, None));
+        }
+    }
+}
