@@ -47,7 +47,8 @@ impl Endpoint {
     /// `use_tls` applies to `host:port` and, as in Consul's client, to `http://` too.
     pub fn new(address: &str, default_port: u16, use_tls: bool, tls: Tls) -> Result<Self> {
         let address = address.trim();
-        let malformed = || "the address is not understood; write host:port, https://host:port or unix:///path";
+        let malformed =
+            || "the address is not understood; write host:port, https://host:port or unix:///path";
         let (scheme, rest) = address.split_once("://").unwrap_or(("", address));
         let (use_tls, socket) = match (scheme.to_lowercase().as_str(), rest.starts_with('/')) {
             ("unix" | "", true) => (use_tls, Some(rest)),
@@ -56,13 +57,20 @@ impl Endpoint {
             _ => bail!(malformed()),
         };
         let host = if socket.is_some() { "localhost" } else { rest };
-        let mut base = Url::parse(&format!("http{}://{host}", if use_tls { "s" } else { "" })).with_context(malformed)?;
-        ensure!(base.username().is_empty() && base.query().is_none(), "remove the user or query from the address");
+        let mut base = Url::parse(&format!("http{}://{host}", if use_tls { "s" } else { "" }))
+            .with_context(malformed)?;
+        ensure!(
+            base.username().is_empty() && base.query().is_none(),
+            "remove the user or query from the address"
+        );
         let authority = host.split('/').next().unwrap_or_default();
         if scheme.is_empty() && (authority.ends_with(']') || !authority.contains(':')) {
             let _ = base.set_port(Some(default_port));
         }
-        ensure!(tls.cert_file.is_some() == tls.key_file.is_some(), "set both cert_file and key_file, or neither");
+        ensure!(
+            tls.cert_file.is_some() == tls.key_file.is_some(),
+            "set both cert_file and key_file, or neither"
+        );
 
         let mut route = socket.map_or(Route::AsInUrl, |path| Route::Socket(path.into()));
         if let Some(name) = tls.server_name.as_deref().filter(|_| use_tls) {
@@ -70,8 +78,12 @@ impl Endpoint {
                 route = Route::Host(base.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned());
             }
             let name = name.split(':').next().unwrap_or(name);
-            base.set_host(Some(name)).with_context(|| format!("tls_server_name {name:?} is not a host name"))?;
-            ensure!(base.domain().is_some(), "tls_server_name must be a DNS name; to match an IP address, remove it");
+            base.set_host(Some(name))
+                .with_context(|| format!("tls_server_name {name:?} is not a host name"))?;
+            ensure!(
+                base.domain().is_some(),
+                "tls_server_name must be a DNS name; to match an IP address, remove it"
+            );
         }
         Ok(Self { address: address.to_owned(), base, route, tls })
     }
@@ -94,7 +106,10 @@ impl Endpoint {
             authorities.extend(entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()));
             ensure!(!authorities.is_empty(), "{dir:?} holds no certificate");
         }
-        Ok(Pem { authorities: concatenate(&authorities)?, identity: concatenate(cert_file.iter().chain(key_file))? })
+        Ok(Pem {
+            authorities: concatenate(&authorities)?,
+            identity: concatenate(cert_file.iter().chain(key_file))?,
+        })
     }
 
     pub fn client(&self, pem: &Pem) -> Result<ClientBuilder> {
@@ -107,14 +122,16 @@ impl Endpoint {
             .pool_idle_timeout(Duration::from_secs(50))
             .tls_danger_accept_invalid_certs(self.tls.skip_verify);
         if let Some(authorities) = &pem.authorities {
-            let certificates = Certificate::from_pem_bundle(authorities).ok().filter(|found| !found.is_empty());
+            let certificates =
+                Certificate::from_pem_bundle(authorities).ok().filter(|found| !found.is_empty());
             builder = builder.tls_certs_only(certificates.context("the CA file holds no PEM certificate")?);
         } else if self.base.scheme() == "http" {
             // Spares reading the system's roots, which a minimal host may not have.
             builder = builder.tls_certs_only([]);
         }
         if let Some(identity) = &pem.identity {
-            builder = builder.identity(Identity::from_pem(identity).context("the client certificate or key is not PEM")?);
+            builder = builder
+                .identity(Identity::from_pem(identity).context("the client certificate or key is not PEM")?);
         }
         Ok(match &self.route {
             Route::AsInUrl => builder,
@@ -167,7 +184,8 @@ mod tests {
 
     #[test]
     fn an_address_is_understood_however_it_is_typed() {
-        for typed in ["consul:8500", "http://consul:8500", "HTTP://consul:8500/", " consul:8500\n", "consul"] {
+        for typed in ["consul:8500", "http://consul:8500", "HTTP://consul:8500/", " consul:8500\n", "consul"]
+        {
             assert_eq!(url(typed, false).unwrap(), "http://consul:8500/v1/x", "{typed:?}");
         }
         assert_eq!(url("[::1]", false).unwrap(), "http://[::1]:8500/v1/x");

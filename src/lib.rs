@@ -1,17 +1,25 @@
 //! A Nomad task driver that gives each task its own Consul token and keeps it working.
 //!
-//! Each module uses only those listed after it. `docs/architecture.md` has the whole picture.
+//! `docs/architecture.md` says what each module is for, and which may use which.
 
-pub mod identity;
-pub mod consul;
-pub mod state;
-pub mod config;
-pub mod fault;
-pub mod http;
-pub mod metrics;
-pub mod secret;
+pub mod cli;
+pub mod plugin;
+pub mod supervisor;
 pub mod sys;
-pub mod time;
+
+mod config;
+mod consul;
+mod dir;
+mod fault;
+mod http;
+mod identity;
+mod metrics;
+mod sandbox;
+mod secret;
+mod secrets;
+mod state;
+mod task;
+mod time;
 
 /// Runs file I/O off the runtime's one thread, so that a slow disk delays no other task.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -31,7 +31,11 @@ impl Counters {
     pub fn register(&self, registry: &mut Registry) {
         registry.register("logins", "Logins that gave a token", self.logins.clone());
         registry.register("login_failures", "Logins that failed, by cause", self.login_failures.clone());
-        registry.register("rotations", "New tokens that a task was told of, by reason", self.rotations.clone());
+        registry.register(
+            "rotations",
+            "New tokens that a task was told of, by reason",
+            self.rotations.clone(),
+        );
     }
 }
 

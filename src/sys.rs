@@ -3,11 +3,12 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid};
 use rustix::mount::MountAttrFlags;
+use tokio::io::unix::AsyncFd;
 
 /// Proof that the process has one thread and owns no descriptor above 2: a fresh supervisor.
 #[derive(Clone, Copy)]
@@ -67,13 +68,26 @@ pub fn restore_default_signals() {
     }
 }
 
+pub fn async_fd(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and unchanged for as long as it is owned.
+    Ok(unsafe { AsyncFd::register(fd) }?)
+}
+
 /// Adds `attributes` to a mount and to every mount below it.
 pub fn restrict_mounts(tree: BorrowedFd, attributes: MountAttrFlags) -> io::Result<()> {
-    let change = libc::mount_attr { attr_set: attributes.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let change =
+        libc::mount_attr { attr_set: attributes.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: the path is a C string, and the size passed is that of `change`, which outlives the call.
     let result = unsafe {
-        libc::syscall(libc::SYS_mount_setattr, tree.as_raw_fd(), c"".as_ptr(), flags, &change, size_of_val(&change))
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &change,
+            size_of_val(&change),
+        )
     };
     Errno::result(result)?;
     Ok(())
@@ -93,7 +107,10 @@ pub fn use_built_in_resolver() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {
         unsafe extern "C" {
-            fn __nss_configure_lookup(database: *const libc::c_char, order: *const libc::c_char) -> libc::c_int;
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                order: *const libc::c_char,
+            ) -> libc::c_int;
         }
         // SAFETY: both arguments are C strings, and no lookup runs meanwhile.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };

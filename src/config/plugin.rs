@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::schema::{choice, options};
 use super::values::{Capability, IdRanges, Name, Unveil};
 
@@ -46,6 +48,7 @@ choice! {
 }
 
 options! {
+    #[derive(Serialize, Deserialize)]
     pub struct ConsulOptions {
         /// `host:port`, an `http://` or `https://` URL, or `unix:///path`. Falls back on
         /// `CONSUL_HTTP_ADDR`, then on `127.0.0.1:8500`.
@@ -79,6 +82,7 @@ options! {
 }
 
 options! {
+    #[derive(Serialize, Deserialize)]
     pub struct PrimaryOptions {
         /// An agent of the primary datacenter. It is reached with the same certificates.
         address: String,
@@ -92,7 +96,8 @@ options! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{TaskOptions, decode, reference};
+    use crate::config::schema::reference;
+    use crate::config::{TaskOptions, decode};
 
     #[test]
     fn an_absent_block_gives_the_safe_defaults() {

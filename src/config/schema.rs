@@ -1,7 +1,6 @@
 //! Declaring options, and decoding what Nomad sends for them.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value as Json;
@@ -17,7 +16,9 @@ pub enum Shape {
 pub struct Field {
     pub name: &'static str,
     pub shape: Shape,
+    #[cfg(test)]
     pub default: Option<&'static str>,
+    #[cfg(test)]
     pub doc: &'static str,
 }
 
@@ -56,7 +57,9 @@ macro_rules! options {
                 $crate::config::Shape::Block(vec![$($crate::config::Field {
                     name: stringify!($field).trim_start_matches("r#"),
                     shape: <$type as $crate::config::Value>::shape(),
+                    #[cfg(test)]
                     default: None$(.or(Some(stringify!($default))))?,
+                    #[cfg(test)]
                     doc: concat!($($doc),+),
                 },)+])
             }
@@ -186,7 +189,10 @@ impl Value for BTreeMap<String, String> {
 }
 
 /// A Markdown table for the block `T`, followed by one for each block inside it.
+#[cfg(test)]
 pub fn reference<T: Value>(title: &str) -> String {
+    use std::fmt::Write;
+
     fn tables(path: &str, shape: &Shape, page: &mut String) {
         let (Shape::Block(fields) | Shape::Blocks(fields)) = shape else { return };
         let _ = write!(page, "\n## `{path}`\n\n| Option | Type | Default | Meaning |\n|---|---|---|---|\n");
@@ -204,7 +210,8 @@ pub fn reference<T: Value>(title: &str) -> String {
         }
     }
 
-    let mut page = format!("# {title}\n\nGenerated from `src/config`; `UPDATE_SPEC=1 cargo test --lib` rewrites it.\n");
+    let mut page =
+        format!("# {title}\n\nGenerated from `src/config`; `UPDATE_SPEC=1 cargo test --lib` rewrites it.\n");
     tables("config", &T::shape(), &mut page);
     page
 }

@@ -193,7 +193,9 @@ impl TaskOptions {
     pub fn role(&self) -> Result<Role<'_>> {
         let role = match (self.command.as_deref().map(str::trim), &self.serve[..]) {
             (None | Some(""), []) => {
-                bail!("nothing to run: set command = \"/path/to/program\", or serve = [\"task\"] for a companion")
+                bail!(
+                    "nothing to run: set command = \"/path/to/program\", or serve = [\"task\"] for a companion"
+                )
             }
             (Some(command), []) => Role::Process { command },
             (None, _) => Role::Companion,
@@ -220,7 +222,11 @@ impl Default for TokenOptions {
 
 impl TokenOptions {
     pub fn splay(&self) -> Duration {
-        self.splay.unwrap_or(if self.change_mode == ChangeMode::Restart { Duration::from_secs(5) } else { Duration::ZERO })
+        self.splay.unwrap_or(if self.change_mode == ChangeMode::Restart {
+            Duration::from_secs(5)
+        } else {
+            Duration::ZERO
+        })
     }
 
     pub fn sets_variables(&self) -> bool {
@@ -230,7 +236,12 @@ impl TokenOptions {
     fn check(&self, role: &Role) -> Result<()> {
         for (mode, word, option, is_set) in [
             (ChangeMode::Signal, "signal", "change_signal = \"SIGHUP\"", self.change_signal.is_some()),
-            (ChangeMode::Script, "script", "change_script { command = \"...\" }", self.change_script.is_some()),
+            (
+                ChangeMode::Script,
+                "script",
+                "change_script { command = \"...\" }",
+                self.change_script.is_some(),
+            ),
         ] {
             ensure!(is_set || self.change_mode != mode, "change_mode is {word:?}: add {option}");
             ensure!(
@@ -238,7 +249,11 @@ impl TokenOptions {
                 "change_{word} is set, but the task would be restarted: add change_mode = {word:?}"
             );
         }
-        let most = self.service.iter().map(|service| service.check.len()).chain([self.file.len(), self.service.len()]);
+        let most = self
+            .service
+            .iter()
+            .map(|service| service.check.len())
+            .chain([self.file.len(), self.service.len()]);
         ensure!(most.max() <= Some(MOST_ENTRIES), "use at most {MOST_ENTRIES} file, service or check blocks");
         self.check_files(role).context("file")?;
         match role {
@@ -261,13 +276,20 @@ impl TokenOptions {
     }
 
     fn check_files(&self, role: &Role) -> Result<()> {
-        let ours = ["consul_token", "consul.env", "keeper_token", "si_token", "envoy_bootstrap.json", "nomad_token"];
+        let ours =
+            ["consul_token", "consul.env", "keeper_token", "si_token", "envoy_bootstrap.json", "nomad_token"];
         let mut taken: BTreeSet<_> = ours.iter().map(|name| Path::new("secrets").join(name)).collect();
         for FileOptions { destination, data } in &self.file {
             let path: &Path = destination;
             let is_jwt = path.starts_with("secrets") && path.extension().is_some_and(|end| end == "jwt");
-            ensure!(!is_jwt && taken.insert(path.to_owned()), "{path:?} is already written; choose another destination");
-            ensure!(data.len() <= LARGEST_FILE, "the data for {path:?} is over 256 KiB; move the rest to a template");
+            ensure!(
+                !is_jwt && taken.insert(path.to_owned()),
+                "{path:?} is already written; choose another destination"
+            );
+            ensure!(
+                data.len() <= LARGEST_FILE,
+                "the data for {path:?} is over 256 KiB; move the rest to a template"
+            );
             ensure!(
                 matches!(role, Role::Process { .. }) || path.starts_with("secrets"),
                 "a served task's token stays in its secrets/: change the destination {path:?}"
@@ -303,8 +325,14 @@ mod tests {
             (json!({"command": " "}), "set command"),
             (json!({"command": "x", "serve": ["a"]}), "remove either"),
             (json!({"serve": ["../x"]}), "serve: \"../x\" is not a name"),
-            (json!({"command": "x", "logs": {"max_files": "0.1"}}), "logs: max_files: \"0.1\" is not a whole number"),
-            (with(json!({"change_mode": "reload"})), "consul: change_mode: \"reload\" is not known; use one of"),
+            (
+                json!({"command": "x", "logs": {"max_files": "0.1"}}),
+                "logs: max_files: \"0.1\" is not a whole number",
+            ),
+            (
+                with(json!({"change_mode": "reload"})),
+                "consul: change_mode: \"reload\" is not known; use one of",
+            ),
             (with(json!({"change_mode": "Signal"})), "add change_signal"),
             (with(json!({"change_signal": "hup"})), "add change_mode = \"signal\""),
             (with(json!({"file": [{"data": "x"}]})), "consul: file: destination: this option is required"),

@@ -31,8 +31,9 @@ impl Value for Duration {
         let text = text(raw)?;
         let span = if text == "0" { Ok(jiff::SignedDuration::ZERO) } else { text.parse() };
         let span = span.ok().and_then(|span| Self::try_from(span).ok());
-        span.filter(|span| span.as_secs() <= 24 * 3600)
-            .with_context(|| format!("{text:?} is not a duration of up to 24h; write it like \"30s\" or \"1m30s\""))
+        span.filter(|span| span.as_secs() <= 24 * 3600).with_context(|| {
+            format!("{text:?} is not a duration of up to 24h; write it like \"30s\" or \"1m30s\"")
+        })
     }
 }
 
@@ -48,13 +49,17 @@ impl Value for PathBuf {
 impl Value for SocketAddr {
     fn decode(raw: &Json) -> Result<Self> {
         let text = text(raw)?;
-        let address = text.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1");
-        address.parse().ok().with_context(|| format!("{text:?} is not an IP address and port, like \"127.0.0.1:9464\""))
+        let address =
+            text.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1");
+        address
+            .parse()
+            .ok()
+            .with_context(|| format!("{text:?} is not an IP address and port, like \"127.0.0.1:9464\""))
     }
 }
 
 /// A single word or path component: the name of a task, an identity, an auth method or a service.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Name(String);
 
 impl FromStr for Name {
@@ -102,7 +107,10 @@ impl FromStr for Signal {
             (_, "IOT") => Ok(nix::sys::signal::SIGABRT),
             (_, name) => format!("SIG{name}").parse(),
         };
-        signal.ok().map(Self).with_context(|| format!("{text:?} is not a signal; use a name such as \"SIGHUP\""))
+        signal
+            .ok()
+            .map(Self)
+            .with_context(|| format!("{text:?} is not a signal; use a name such as \"SIGHUP\""))
     }
 }
 
@@ -139,9 +147,13 @@ impl FromStr for TaskPath {
                 _ => bail!("{text:?} is outside the task's directory; use a path like \"secrets/app.env\""),
             }
         }
-        let is_directory = text.ends_with('/') || ["", "secrets", "local", "tmp"].map(Path::new).contains(&&*path);
+        let is_directory =
+            text.ends_with('/') || ["", "secrets", "local", "tmp"].map(Path::new).contains(&&*path);
         ensure!(!is_directory, "{text:?} is a directory; name a file, like \"secrets/app.env\"");
-        ensure!(!path.starts_with("alloc"), "{text:?} is shared with other tasks; use a path like \"secrets/app.env\"");
+        ensure!(
+            !path.starts_with("alloc"),
+            "{text:?} is shared with other tasks; use a path like \"secrets/app.env\""
+        );
         Ok(Self(path))
     }
 }
@@ -179,7 +191,8 @@ impl FromStr for Capability {
             "ALL" => Some(CapabilitySet::all().iter_names().map(|(_, one)| one).collect()),
             name => CapabilitySet::from_name(name),
         };
-        set.map(Self).with_context(|| format!("{text:?} is not a capability; use a name like \"net_bind_service\""))
+        set.map(Self)
+            .with_context(|| format!("{text:?} is not a capability; use a name like \"net_bind_service\""))
     }
 }
 
@@ -219,6 +232,11 @@ impl Access {
     pub const READ: Self = Self { read: true, write: false, execute: false, create: false };
     pub const RUN: Self = Self { execute: true, ..Self::READ };
     pub const ALL: Self = Self { write: true, create: true, ..Self::RUN };
+
+    pub fn covers(self, other: Self) -> bool {
+        let letters = |Self { read, write, execute, create }| [read, write, execute, create];
+        letters(self).into_iter().zip(letters(other)).all(|(has, wants)| has || !wants)
+    }
 }
 
 /// A host path that a task may see: `rx:/opt/app`.
@@ -232,14 +250,21 @@ impl FromStr for Unveil {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts = text.split_once(':').map(|(letters, path)| (letters.trim().to_lowercase(), Path::new(path.trim())));
+        let parts = text
+            .split_once(':')
+            .map(|(letters, path)| (letters.trim().to_lowercase(), Path::new(path.trim())));
         let Some((letters, path)) = parts.filter(|(letters, path)| {
             !letters.is_empty() && letters.chars().all(|letter| "rwxc".contains(letter)) && path.is_absolute()
         }) else {
-            bail!("{text:?} is not understood; write letters from \"rwxc\" and a full path, like \"rx:/opt/app\"");
+            bail!(
+                "{text:?} is not understood; write letters from \"rwxc\" and a full path, like \"rx:/opt/app\""
+            );
         };
         ensure!(!path.components().any(|part| part == Component::ParentDir), "write {path:?} without \"..\"");
-        ensure!(path.parent().is_some(), "\"/\" cannot be unveiled; name the directories that the task needs");
+        ensure!(
+            path.parent().is_some(),
+            "\"/\" cannot be unveiled; name the directories that the task needs"
+        );
         let [read, write, execute, create] = ['r', 'w', 'x', 'c'].map(|letter| letters.contains(letter));
         Ok(Self { access: Access { read, write, execute, create }, path: path.components().collect() })
     }

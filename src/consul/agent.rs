@@ -132,7 +132,8 @@ impl Agent {
 
     pub(super) async fn login(&self, method: &str, login: &Login<'_>) -> Result<Token, Fault> {
         // Renewals queue apart, so a first login never waits behind more than a few of them.
-        let _queue = if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
+        let _queue =
+            if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
         let _turn = self.logins.acquire().await;
         let meta = Meta { requested_by: Requester::Keeper, owner: login.owner.clone() };
         let request = self.request(Lane::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
@@ -141,9 +142,11 @@ impl Agent {
         let reply: TokenReply = reply.map_err(|refusal| refusal.login_fault(method))?.json()?;
 
         // It goes into headers, env files and JSON as it is; and an empty one would mean the agent's own.
-        let is_plain = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+        let is_plain =
+            |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
         if !is_plain(reply.secret.expose()) {
-            return Err(Cause::BadRequest.because("the login's reply holds no usable token: is this address Consul's?"));
+            return Err(Cause::BadRequest
+                .because("the login's reply holds no usable token: is this address Consul's?"));
         }
         let token = Token {
             accessor: reply.accessor,
@@ -162,10 +165,15 @@ impl Agent {
     }
 
     pub(super) async fn logout(&self, token: &Token) -> Result<(), Fault> {
-        let reply = self.call(Method::POST, &["acl", "logout"], Some(&token.secret), |to| to.query(&token.scope));
+        let reply =
+            self.call(Method::POST, &["acl", "logout"], Some(&token.secret), |to| to.query(&token.scope));
         match reply.await? {
             Ok(_) => Ok(()),
-            Err(refusal) if refusal.is_token_not_found() && !self.knows(token, Consistency::Consistent).await? => Ok(()),
+            Err(refusal)
+                if refusal.is_token_not_found() && !self.knows(token, Consistency::Consistent).await? =>
+            {
+                Ok(())
+            }
             Err(refusal) => Err(refusal.fault()),
         }
     }
@@ -189,7 +197,8 @@ impl Agent {
         let request = self.request(lane, Method::GET, &["acl", "token", "self"], Some(&token.secret))?;
         match self.send(complete(request), Some(&token.secret)).await? {
             Ok(reply) if reply.json::<TokenReply>()?.accessor == token.accessor => Ok(Some(reply)),
-            Ok(_) => Err(Cause::BadRequest.because("Consul answered for another token: does a proxy drop X-Consul-Token?")),
+            Ok(_) => Err(Cause::BadRequest
+                .because("Consul answered for another token: does a proxy drop X-Consul-Token?")),
             Err(refusal) if refusal.is_token_not_found() => Ok(None),
             Err(refusal) => Err(refusal.fault()),
         }
@@ -201,7 +210,8 @@ impl Agent {
     }
 
     pub async fn leader(&self) -> Result<String, Fault> {
-        let leader = Some(self.get::<String>(&["status", "leader"], None).await?).filter(|leader| !leader.is_empty());
+        let leader =
+            Some(self.get::<String>(&["status", "leader"], None).await?).filter(|leader| !leader.is_empty());
         leader.ok_or_else(|| Cause::Unreachable.because("Consul has no leader: check its servers"))
     }
 
@@ -235,12 +245,20 @@ impl Agent {
         self.send(complete(self.request(Lane::Shared, method, path, token)?), token).await
     }
 
-    fn request(&self, lane: Lane, method: Method, path: &[&str], token: Option<&Secret>) -> Result<RequestBuilder, Fault> {
-        let client = self.client(lane).map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
+    fn request(
+        &self,
+        lane: Lane,
+        method: Method,
+        path: &[&str],
+        token: Option<&Secret>,
+    ) -> Result<RequestBuilder, Fault> {
+        let client =
+            self.client(lane).map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
         let mut request = client.request(method, self.endpoint.url(path)).timeout(CALL_TIMEOUT);
         if let Some(token) = token {
             let header = HeaderValue::from_str(token.expose());
-            let mut header = header.map_err(|_| Cause::BadRequest.because("the Consul token is not one line of text"))?;
+            let mut header =
+                header.map_err(|_| Cause::BadRequest.because("the Consul token is not one line of text"))?;
             header.set_sensitive(true);
             request = request.header("X-Consul-Token", header);
         }
@@ -252,18 +270,30 @@ impl Agent {
     }
 
     /// The outer error means that no reply came. `secret` is struck out of whatever a reply echoes.
-    async fn send(&self, request: RequestBuilder, secret: Option<&Secret>) -> Result<Result<Reply, Refusal>, Fault> {
+    async fn send(
+        &self,
+        request: RequestBuilder,
+        secret: Option<&Secret>,
+    ) -> Result<Result<Reply, Refusal>, Fault> {
         self.sent.fetch_add(1, Relaxed);
         let exchange = async {
             let response = request.send().await?;
-            let index = response.headers().get("X-Consul-Index").and_then(|value| value.to_str().ok()?.parse().ok());
+            let index =
+                response.headers().get("X-Consul-Index").and_then(|value| value.to_str().ok()?.parse().ok());
             let (status, is_http2) = (response.status(), response.version() == Version::HTTP_2);
             if status.is_success() {
-                return Ok(Ok(Reply { index: index.unwrap_or(1), is_http2, body: response.bytes().await?.into() }));
+                return Ok(Ok(Reply {
+                    index: index.unwrap_or(1),
+                    is_http2,
+                    body: response.bytes().await?.into(),
+                }));
             }
             let text = response.text().await?;
             let text = secret.map_or(text.clone(), |secret| text.replace(secret.expose(), "<secret>"));
-            Ok(Err(Refusal { status, text: text.trim().chars().filter(|c| !c.is_control()).take(300).collect() }))
+            Ok(Err(Refusal {
+                status,
+                text: text.trim().chars().filter(|c| !c.is_control()).take(300).collect(),
+            }))
         };
         exchange.await.map_err(|error| {
             self.forget_outdated_clients();
@@ -280,7 +310,9 @@ impl Agent {
             Entry::Occupied(built) => built.into_mut(),
             Entry::Vacant(vacant) => {
                 let builder = self.endpoint.client(pem)?;
-                vacant.insert(if lane == Lane::Shared { builder } else { builder.http2_prior_knowledge() }.build()?)
+                vacant.insert(
+                    if lane == Lane::Shared { builder } else { builder.http2_prior_knowledge() }.build()?,
+                )
             }
         };
         Ok(client.clone())
@@ -298,7 +330,8 @@ impl Agent {
 impl Reply {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         // The parser's own message could quote a token.
-        serde_json::from_slice(&self.body)
-            .map_err(|_| Cause::Unreachable.because("the reply is not Consul's JSON: is this address Consul's?"))
+        serde_json::from_slice(&self.body).map_err(|_| {
+            Cause::Unreachable.because("the reply is not Consul's JSON: is this address Consul's?")
+        })
     }
 }

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use agent::{Agent, Consistency, Replication, Urgency};
-pub use services::{Check, FailingCheck, Service};
-pub use settings::Settings;
+pub use agent::{Agent, Consistency, Urgency};
+pub use services::{Check, Service};
+pub use settings::{Settings, complete};
 pub use watch::{Health, Watcher};
 
 use crate::fault::{Cause, Fault};
@@ -45,12 +45,12 @@ pub struct Scope {
 }
 
 /// What a login says about itself. Consul keeps it in the token's description, where `sweep` reads it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Owner {
     pub node_id: String,
-    pub alloc_id: String,
     pub namespace: String,
     pub job: String,
+    pub alloc_id: String,
     pub task: String,
 }
 
@@ -94,7 +94,8 @@ pub struct Consul {
 impl Consul {
     pub fn new(settings: Settings) -> Self {
         let Settings { local, primary, auth_method, primary_auth_method, basic_auth, scope } = settings;
-        let watcher = |home, endpoint| Watcher::new(Agent::new(endpoint, home, basic_auth.clone(), scope.clone()));
+        let watcher =
+            |home, endpoint| Watcher::new(Agent::new(endpoint, home, basic_auth.clone(), scope.clone()));
         Self {
             local: watcher(Home::Local, local),
             primary: primary.map(|endpoint| watcher(Home::Primary, endpoint)),
@@ -115,7 +116,8 @@ impl Consul {
         match home {
             Home::Local => Ok(&self.local),
             Home::Primary => self.primary.as_ref().ok_or_else(|| {
-                Cause::Replication.because("this token came from the primary datacenter; put the `primary` option back")
+                Cause::Replication
+                    .because("this token came from the primary datacenter; put the `primary` option back")
             }),
         }
     }

@@ -37,24 +37,34 @@ impl Refusal {
     /// The meaning of a refusal that any endpoint can give.
     pub fn fault(&self) -> Fault {
         let (cause, advice) = match self.status.as_u16() {
-            _ if self.says(&["ACL support disabled"]) => {
-                (Cause::AclsDisabled, "Consul's ACLs are off: set acl.enabled on its agents, or remove the task's identity")
+            _ if self.says(&["ACL support disabled"]) => (
+                Cause::AclsDisabled,
+                "Consul's ACLs are off: set acl.enabled on its agents, or remove the task's identity",
+            ),
+            _ if self.says(&["Token replication is required", "Local tokens are disabled"]) => {
+                return no_replication(None);
             }
-            _ if self.says(&["Token replication is required", "Local tokens are disabled"]) => return no_replication(None),
             _ if self.says(&["Enterprise feature"]) => (
                 Cause::BadRequest,
                 "this Consul has no namespaces or partitions: remove those options, CONSUL_NAMESPACE and CONSUL_PARTITION",
             ),
-            _ if self.says(&["HTTP request to an HTTPS server"]) => (Cause::Tls, "this port speaks TLS: use an https:// address"),
+            _ if self.says(&["HTTP request to an HTTPS server"]) => {
+                (Cause::Tls, "this port speaks TLS: use an https:// address")
+            }
             _ if self.says(&["Access is restricted", "Endpoint is blocked"]) => (
                 Cause::Denied,
                 "the Consul agent blocks this call: see its http_config.allow_write_http_from and block_endpoints",
             ),
-            300..=399 => (Cause::BadRequest, "the reply is a redirect, which keeper never follows: give Consul's own address"),
+            300..=399 => (
+                Cause::BadRequest,
+                "the reply is a redirect, which keeper never follows: give Consul's own address",
+            ),
             429 => (Cause::RateLimited, "Consul is limiting requests: if this lasts, raise its limits"),
             503 if self.says(&["rate limit"]) => (Cause::RateLimited, "Consul's leader is limiting requests"),
             401 | 403 => (Cause::Denied, "Consul denied the call"),
-            400..=499 if self.status != StatusCode::REQUEST_TIMEOUT => (Cause::BadRequest, "Consul refused the call"),
+            400..=499 if self.status != StatusCode::REQUEST_TIMEOUT => {
+                (Cause::BadRequest, "Consul refused the call")
+            }
             _ => (Cause::Unreachable, "Consul cannot serve the call now"),
         };
         self.explain(cause, advice)
@@ -63,7 +73,11 @@ impl Refusal {
     pub fn login_fault(&self, method: &str) -> Fault {
         use Cause::*;
         let table: &[(&[&str], Cause, &str)] = &[
-            (&["ACL not found"], AuthMethod, "does not exist in this datacenter: create it, or correct auth_method"),
+            (
+                &["ACL not found"],
+                AuthMethod,
+                "does not exist in this datacenter: create it, or correct auth_method",
+            ),
             (
                 &["Permission denied"],
                 BindingRule,
@@ -79,14 +93,26 @@ impl Refusal {
                 AuthMethod,
                 "does not accept the JWT's audience: make the identity's aud one of the method's BoundAudiences",
             ),
-            (&["(iss)"], AuthMethod, "does not accept the JWT's issuer: make BoundIssuer match Nomad's oidc_issuer"),
+            (
+                &["(iss)"],
+                AuthMethod,
+                "does not accept the JWT's issuer: make BoundIssuer match Nomad's oidc_issuer",
+            ),
             (
                 &["unsupported algorithm", "unexpected signature algorithm"],
                 AuthMethod,
                 "does not accept the JWT's algorithm: add RS256 to its JWTSupportedAlgs",
             ),
-            (&["(exp)"], Jwt, "says the JWT has expired: Nomad renews it while it can reach its servers; check the clocks too"),
-            (&["(nbf)", "(iat)"], Clock, "says the JWT is from the future: synchronise the clocks of Nomad and Consul"),
+            (
+                &["(exp)"],
+                Jwt,
+                "says the JWT has expired: Nomad renews it while it can reach its servers; check the clocks too",
+            ),
+            (
+                &["(nbf)", "(iat)"],
+                Clock,
+                "says the JWT is from the future: synchronise the clocks of Nomad and Consul",
+            ),
             (
                 &["get keys failed", "fetching keys", "could not be initialized"],
                 Jwks,
@@ -97,7 +123,11 @@ impl Refusal {
                 Jwt,
                 "cannot verify the JWT's signature: if this lasts, point its JWKSURL at this Nomad cluster",
             ),
-            (&["malformed jwt", "error parsing token", "missing jwt"], Jwt, "cannot parse the JWT: Nomad will write another"),
+            (
+                &["malformed jwt", "error parsing token", "missing jwt"],
+                Jwt,
+                "cannot parse the JWT: Nomad will write another",
+            ),
         ];
         match table.iter().find(|(fragments, ..)| self.says(fragments)) {
             Some((_, cause, advice)) => self.explain(*cause, &format!("auth method {method:?} {advice}")),
@@ -107,9 +137,13 @@ impl Refusal {
 
     pub fn registration_fault(&self, service: &str) -> Fault {
         if self.says(&["primary-dc-down"]) || self.is_token_not_found() {
-            self.explain(Cause::Unconfirmed, &format!("the Consul agent cannot resolve the token for service {service:?}"))
+            self.explain(
+                Cause::Unconfirmed,
+                &format!("the Consul agent cannot resolve the token for service {service:?}"),
+            )
         } else if self.says(&["Permission denied"]) {
-            let advice = format!("the task's token lacks service:write on {service:?}: grant it to the task's role");
+            let advice =
+                format!("the task's token lacks service:write on {service:?}: grant it to the task's role");
             self.explain(Cause::Denied, &advice)
         } else {
             let fault = self.fault();
@@ -119,7 +153,8 @@ impl Refusal {
 }
 
 pub fn no_replication(primary: Option<&str>) -> Fault {
-    let primary = primary.filter(|name| !name.is_empty()).map(|name| format!(" {name:?}")).unwrap_or_default();
+    let primary =
+        primary.filter(|name| !name.is_empty()).map(|name| format!(" {name:?}")).unwrap_or_default();
     Cause::Replication.because(format!(
         "this Consul datacenter cannot do logins: set acl.enable_token_replication and a replication token on its \
          servers, or point the plugin's `primary` option at an agent of the primary datacenter{primary}"
@@ -146,7 +181,10 @@ mod tests {
     use super::*;
 
     fn refusal(status: u16, text: &str) -> Refusal {
-        Refusal { status: StatusCode::from_u16(status).unwrap(), text: format!("rpc error making call: {text}") }
+        Refusal {
+            status: StatusCode::from_u16(status).unwrap(),
+            text: format!("rpc error making call: {text}"),
+        }
     }
 
     #[test]

@@ -60,9 +60,10 @@ pub struct FailingCheck {
 impl Agent {
     pub async fn register(&self, token: &Token, services: &[Service]) -> Result<(), Fault> {
         let register = async |service: &Service| {
-            let reply = self.call(Method::PUT, &["agent", "service", "register"], Some(&token.secret), |to| {
-                to.query(&token.scope).query(&[("replace-existing-checks", "true")]).json(service)
-            });
+            let reply =
+                self.call(Method::PUT, &["agent", "service", "register"], Some(&token.secret), |to| {
+                    to.query(&token.scope).query(&[("replace-existing-checks", "true")]).json(service)
+                });
             reply.await?.map(drop).map_err(|refusal| refusal.registration_fault(&service.name))
         };
         worst(join_all(services.iter().map(register)).await)
@@ -72,7 +73,9 @@ impl Agent {
         let deregister = async |service: &Service| {
             let path = ["agent", "service", "deregister", &service.id];
             match self.call(Method::PUT, &path, Some(&token.secret), |to| to.query(&token.scope)).await? {
-                Err(refusal) if !refusal.is_unknown_service() => Err(refusal.registration_fault(&service.name)),
+                Err(refusal) if !refusal.is_unknown_service() => {
+                    Err(refusal.registration_fault(&service.name))
+                }
                 _ => Ok(()),
             }
         };
@@ -80,12 +83,18 @@ impl Agent {
     }
 
     /// The critical checks of `services`, by id.
-    pub async fn failing_checks(&self, token: &Token, services: &[Service]) -> Result<BTreeMap<String, FailingCheck>, Fault> {
+    pub async fn failing_checks(
+        &self,
+        token: &Token,
+        services: &[Service],
+    ) -> Result<BTreeMap<String, FailingCheck>, Fault> {
         let reply = self.call(Method::GET, &["agent", "checks"], Some(&token.secret), |to| {
             to.query(&token.scope).query(&[("filter", "Status == critical")])
         });
-        let mut checks: BTreeMap<String, FailingCheck> = reply.await?.map_err(|refusal| refusal.fault())?.json()?;
-        let is_ours = |id: &String| services.iter().flat_map(|service| &service.checks).any(|check| check.id == *id);
+        let mut checks: BTreeMap<String, FailingCheck> =
+            reply.await?.map_err(|refusal| refusal.fault())?.json()?;
+        let is_ours =
+            |id: &String| services.iter().flat_map(|service| &service.checks).any(|check| check.id == *id);
         checks.retain(|id, check| is_ours(id) && !check.output.is_empty());
         Ok(checks)
     }
@@ -97,6 +106,8 @@ fn worst(results: Vec<Result<(), Fault>>) -> Result<(), Fault> {
     match faults.iter().find(|fault| fault.may_pass()) {
         Some(passing) => Err(passing.clone()),
         None if faults.is_empty() => Ok(()),
-        None => Err(Cause::Denied.because(faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; "))),
+        None => {
+            Err(Cause::Denied.because(faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ")))
+        }
     }
 }

@@ -18,42 +18,67 @@ pub struct Settings {
     pub scope: Scope,
 }
 
+/// Fills each option that is not set from its variable, so that the result needs no environment.
+pub fn complete(options: &ConsulOptions, variable: impl Fn(&str) -> Option<String>) -> Result<ConsulOptions> {
+    let path = |option: &Option<PathBuf>, name| option.clone().or_else(|| variable(name).map(PathBuf::from));
+    let word = |option: &Option<Name>, name| match option {
+        None => variable(name).map(|text| text.parse()).transpose().context(name),
+        set => Ok(set.clone()),
+    };
+    let switch =
+        |option: Option<bool>, name| option.map_or_else(|| flag(name, variable(name)), |on| Ok(Some(on)));
+    let ssl = switch(options.ssl, "CONSUL_HTTP_SSL")?;
+    // Whoever names a certificate in the block does not mean to send JWTs in the clear.
+    let names_certificate =
+        options.ca_file.is_some() || options.ca_path.is_some() || options.cert_file.is_some();
+    let address =
+        options.address.clone().or_else(|| variable("CONSUL_HTTP_ADDR")).unwrap_or("127.0.0.1:8500".into());
+    Ok(ConsulOptions {
+        ssl: Some(ssl.unwrap_or(names_certificate && !address.contains("://"))),
+        address: Some(address),
+        verify_ssl: switch(options.verify_ssl, "CONSUL_HTTP_SSL_VERIFY")?,
+        ca_file: path(&options.ca_file, "CONSUL_CACERT"),
+        ca_path: path(&options.ca_path, "CONSUL_CAPATH"),
+        cert_file: path(&options.cert_file, "CONSUL_CLIENT_CERT"),
+        key_file: path(&options.key_file, "CONSUL_CLIENT_KEY"),
+        tls_server_name: word(&options.tls_server_name, "CONSUL_TLS_SERVER_NAME")?,
+        auth: options.auth.clone().or_else(|| variable("CONSUL_HTTP_AUTH")),
+        namespace: word(&options.namespace, "CONSUL_NAMESPACE")?,
+        partition: word(&options.partition, "CONSUL_PARTITION")?,
+        ..options.clone()
+    })
+}
+
 impl Settings {
     pub fn resolve(options: &ConsulOptions, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let path = |option: &Option<PathBuf>, name| option.clone().or_else(|| variable(name).map(PathBuf::from));
-        let word = |option: &Option<Name>, name| option.as_deref().map(str::to_owned).or_else(|| variable(name));
-        let switch = |option: Option<bool>, name| option.map_or_else(|| flag(name, variable(name)), |on| Ok(Some(on)));
-
-        let tls = Tls {
-            ca_file: path(&options.ca_file, "CONSUL_CACERT"),
-            ca_path: path(&options.ca_path, "CONSUL_CAPATH"),
-            cert_file: path(&options.cert_file, "CONSUL_CLIENT_CERT"),
-            key_file: path(&options.key_file, "CONSUL_CLIENT_KEY"),
-            server_name: word(&options.tls_server_name, "CONSUL_TLS_SERVER_NAME"),
-            skip_verify: switch(options.verify_ssl, "CONSUL_HTTP_SSL_VERIFY")? == Some(false),
+        let options = complete(options, variable)?;
+        let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
+        let endpoint = |address: &str, server_name, use_tls| {
+            let ConsulOptions { ca_file, ca_path, cert_file, key_file, verify_ssl, .. } = options.clone();
+            let tls = Tls {
+                ca_file,
+                ca_path,
+                cert_file,
+                key_file,
+                server_name,
+                skip_verify: verify_ssl == Some(false),
+            };
+            Endpoint::new(address, 8500, use_tls, tls)
         };
-        let ssl = switch(options.ssl, "CONSUL_HTTP_SSL")?;
-        // Whoever names a certificate here does not mean to send JWTs in the clear.
-        let names_certificate = options.ca_file.is_some() || options.ca_path.is_some() || options.cert_file.is_some();
-        let endpoint = |address: &str, tls| {
-            Endpoint::new(address, 8500, ssl.unwrap_or(names_certificate && !address.contains("://")), tls)
-        };
-
+        let (address, ssl) = (options.address.as_deref().unwrap_or_default(), options.ssl == Some(true));
         let primary = options.primary.as_ref().map(|primary| {
-            let server_name = primary.tls_server_name.as_deref().map(str::to_owned);
-            endpoint(&primary.address, Tls { server_name, ..tls.clone() }).context("consul: primary")
+            // With no scheme of its own, the way to the primary is as well protected as the local one.
+            let use_tls = !primary.address.contains("://")
+                && (ssl || address.trim().to_lowercase().starts_with("https:"));
+            endpoint(&primary.address, text(&primary.tls_server_name), use_tls).context("consul: primary")
         });
-        let address = options.address.clone().or_else(|| variable("CONSUL_HTTP_ADDR"));
         Ok(Self {
+            local: endpoint(address, text(&options.tls_server_name), ssl).context("consul")?,
             primary: primary.transpose()?,
-            local: endpoint(address.as_deref().unwrap_or("127.0.0.1:8500"), tls).context("consul")?,
             auth_method: options.auth_method.to_string(),
-            primary_auth_method: options.primary.as_ref().and_then(|primary| Some(primary.auth_method.as_ref()?.to_string())),
-            basic_auth: options.auth.clone().or_else(|| variable("CONSUL_HTTP_AUTH")).map(Secret::new),
-            scope: Scope {
-                ns: word(&options.namespace, "CONSUL_NAMESPACE"),
-                partition: word(&options.partition, "CONSUL_PARTITION"),
-            },
+            primary_auth_method: options.primary.as_ref().and_then(|primary| text(&primary.auth_method)),
+            basic_auth: options.auth.clone().map(Secret::new),
+            scope: Scope { ns: text(&options.namespace), partition: text(&options.partition) },
         })
     }
 }
@@ -66,7 +91,8 @@ mod tests {
     use crate::config::Value;
 
     fn url(block: serde_json::Value, variables: &[(&str, &str)]) -> String {
-        let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+        let variable =
+            |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
         Settings::resolve(&ConsulOptions::decode(&block).unwrap(), variable).unwrap().local.url(&[]).into()
     }
 

@@ -103,7 +103,8 @@ impl Watcher {
     /// Each is a connection under HTTP/1.1, and a stream under HTTP/2.
     pub fn requests_in_flight(&self) -> usize {
         let seats = SEATS + if self.is_multiplexed.load(Relaxed) { LANES * SEATS_IN_LANE } else { 0 };
-        self.agent.calls_in_flight() + POLLS - self.polls.available_permits() + seats - self.seats.available_permits()
+        self.agent.calls_in_flight() + POLLS - self.polls.available_permits() + seats
+            - self.seats.available_permits()
     }
 
     /// Keeps [`Self::health`] true while no token is watched.
@@ -140,7 +141,11 @@ impl Watcher {
                 match self.poll(token).await {
                     Ok(None) => return,
                     // Only the scout may lower the index, as after a restore from a snapshot.
-                    Ok(Some(index)) => _ = self.table_index.send_if_modified(|known| std::mem::replace(known, index) != index),
+                    Ok(Some(index)) => {
+                        _ = self
+                            .table_index
+                            .send_if_modified(|known| std::mem::replace(known, index) != index)
+                    }
                     Err(_) => {}
                 }
             }
@@ -208,11 +213,19 @@ impl Watcher {
 
     /// Under HTTP/1.1 the query runs to its end and keeps the seat, even when nobody waits for it
     /// any longer, since it takes up one of Consul's connections either way.
-    async fn park(&self, token: &Token, seat: Arc<Seat>, index: u64, wait: Duration) -> Result<Option<Reply>, Fault> {
+    async fn park(
+        &self,
+        token: &Token,
+        seat: Arc<Seat>,
+        index: u64,
+        wait: Duration,
+    ) -> Result<Option<Reply>, Fault> {
         let (agent, token) = (self.agent.clone(), token.clone());
         let query = async move {
             let query = [("index", index.to_string()), ("wait", format!("{}s", wait.as_secs()))];
-            agent.read_token(seat.lane, &token, |to| to.query(&query).timeout(wait + wait / 16 + 10 * SECOND)).await
+            agent
+                .read_token(seat.lane, &token, |to| to.query(&query).timeout(wait + wait / 16 + 10 * SECOND))
+                .await
         };
         match self.is_multiplexed.load(Relaxed) {
             true => query.await,
@@ -238,7 +251,8 @@ impl Watcher {
     }
 
     fn learn(&self, reply: &Reply) {
-        self.table_index.send_if_modified(|known| std::mem::replace(known, reply.index.max(*known)) < reply.index);
+        self.table_index
+            .send_if_modified(|known| std::mem::replace(known, reply.index.max(*known)) < reply.index);
         if reply.is_http2 && !self.is_multiplexed.swap(true, Relaxed) {
             let seats = (0..LANES * SEATS_IN_LANE).rev().map(|seat| Lane::Multiplexed(seat / SEATS_IN_LANE));
             self.free_lanes.lock().extend(seats);

@@ -97,7 +97,11 @@ impl<H: Holder> Lease<H> {
                 Step::Do(action) => {
                     // Boxed, or every idle lease would be as large as an HTTP call.
                     let outcome = Box::pin(self.perform(&action)).await.unwrap_or_else(Outcome::Failed);
-                    debug!(task = self.holder.owner().task, alloc = self.holder.owner().alloc_id, "{action:?}: {outcome:?}");
+                    debug!(
+                        task = self.holder.owner().task,
+                        alloc = self.holder.owner().alloc_id,
+                        "{action:?}: {outcome:?}"
+                    );
                     self.change(|machine| machine.record(action, outcome, Moment::now()));
                     self.store(&mut stored).await;
                 }
@@ -131,7 +135,9 @@ impl<H: Holder> Lease<H> {
 
     /// A full disk must not let a token lapse, so a failure here is logged and the work goes on.
     async fn store(self: &Arc<Self>, stored: &mut Ledger) {
-        let Some(ledger) = self.inspect(|machine| (machine.ledger() != stored).then(|| machine.ledger().clone())) else {
+        let Some(ledger) =
+            self.inspect(|machine| (machine.ledger() != stored).then(|| machine.ledger().clone()))
+        else {
             return;
         };
         match self.blocking(move |holder| holder.store(&ledger).map(|()| ledger)).await {
@@ -155,7 +161,9 @@ impl<H: Holder> Lease<H> {
                 return outcome;
             }
             Action::Confirm(token) => return consul.confirm(token).await.map(found),
-            Action::Withdraw { token, register_first } => return self.withdraw(token, *register_first).await.map(found),
+            Action::Withdraw { token, register_first } => {
+                return self.withdraw(token, *register_first).await.map(found);
+            }
             Action::Register(token) => consul.local().agent.register(token, services).await?,
             Action::Write(token) => {
                 let token = token.clone();
@@ -169,7 +177,8 @@ impl<H: Holder> Lease<H> {
 
     async fn login(self: &Arc<Self>, urgency: Urgency) -> Result<Outcome, Fault> {
         let jwt = self.blocking(H::jwt).await?;
-        let login = Login { jwt: &jwt, auth_method: self.holder.auth_method(), owner: self.holder.owner(), urgency };
+        let login =
+            Login { jwt: &jwt, auth_method: self.holder.auth_method(), owner: self.holder.owner(), urgency };
         let sent = Moment::now();
         Ok(Outcome::LoggedIn { token: self.shared.consul.login(login).await?, sent })
     }
@@ -184,7 +193,10 @@ impl<H: Holder> Lease<H> {
                 return Ok(false);
             }
             // A service that is denied was never registered; the others still have to go.
-            agent.register(token, services).await.or_else(|fault| if fault.may_pass() { Err(fault) } else { Ok(()) })?;
+            agent
+                .register(token, services)
+                .await
+                .or_else(|fault| if fault.may_pass() { Err(fault) } else { Ok(()) })?;
         }
         let deregistered = agent.deregister(token, services).await;
         if consul.is_alive(token).await? { deregistered.map(|()| true) } else { Ok(false) }
@@ -196,7 +208,8 @@ impl<H: Holder> Lease<H> {
         let mut watcher = self.shared.consul.local();
         loop {
             let token = self.inspect(usable);
-            watcher = token.as_ref().and_then(|token| self.shared.consul.home(token.home).ok()).unwrap_or(watcher);
+            watcher =
+                token.as_ref().and_then(|token| self.shared.consul.home(token.home).ok()).unwrap_or(watcher);
             let death = async {
                 let Some(token) = &token else { return };
                 if let Ok(home) = self.shared.consul.home(token.home) {

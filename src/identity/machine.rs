@@ -41,7 +41,10 @@ pub enum Action {
     Write(Token),
     Notify(Token),
     /// Deregisters the services, and checks that the token was alive to do it.
-    Withdraw { token: Token, register_first: bool },
+    Withdraw {
+        token: Token,
+        register_first: bool,
+    },
     Logout(Token),
 }
 
@@ -198,11 +201,15 @@ impl Machine {
         }
         if let Some(wanted_at) = self.new_token_wanted_at() {
             let urgency = if ledger.current.is_none() { Urgency::First } else { Urgency::Renewal };
-            agenda.push((wanted_at.max(retry.login.due).max(self.replacements.allowed_at()), Action::Login(urgency)));
+            agenda.push((
+                wanted_at.max(retry.login.due).max(self.replacements.allowed_at()),
+                Action::Login(urgency),
+            ));
         }
         for old in &ledger.retiring {
             // The agent writes the services to the catalog with an old token until it has the new one.
-            let is_in_use = old.logout_at != Some(Moment::AT_ONCE) && ledger.advertised && !self.services_have_moved();
+            let is_in_use =
+                old.logout_at != Some(Moment::AT_ONCE) && ledger.advertised && !self.services_have_moved();
             let released_at = old.logout_at.filter(|_| !is_in_use);
             // A token that has expired is gone already, so its logout only settles the ledger.
             let expired_at = old.held.expires_at().map(|end| end + CONFIRM_WITHIN);
@@ -236,7 +243,9 @@ impl Machine {
         }
         let ledger = &mut self.ledger;
         let is_unwanted = ledger.stage >= Stage::Stopping && !ledger.advertised;
-        if let Some(stale) = ledger.candidate.take_if(|held| is_unwanted || held.renew_at.is_some_and(|due| due <= now)) {
+        if let Some(stale) =
+            ledger.candidate.take_if(|held| is_unwanted || held.renew_at.is_some_and(|due| due <= now))
+        {
             self.discard(stale);
         }
         if self.ledger.stage == Stage::Closed && is_unwanted {
@@ -284,7 +293,8 @@ impl Machine {
         let is_alive = ledger.usable().is_some();
         let condemned = ledger.condemned.take();
         if let Some(old) = ledger.current.replace(new) {
-            let reason = condemned.unwrap_or(if old.has_expired(now) { Reason::Expired } else { Reason::Expiring });
+            let reason =
+                condemned.unwrap_or(if old.has_expired(now) { Reason::Expired } else { Reason::Expiring });
             // The notice leaves the task at least half of what remains of a token that still works.
             let room = old.expires_at().filter(|_| is_alive).map_or(Duration::MAX, |end| end.since(now) / 2);
             let due = now + self.policy.splay.min(room).mul_f64(self.random.f64());
@@ -304,7 +314,8 @@ impl Machine {
             self.retry.confirm.fail(now, Duration::from_millis(500), &mut self.random);
         } else if let Some(denied) = self.ledger.candidate.take() {
             self.discard(denied);
-            let fault = "Consul still denies a new token 10 s after the login: check replication between its servers";
+            let fault =
+                "Consul still denies a new token 10 s after the login: check replication between its servers";
             self.failed(&Action::Login(Urgency::Renewal), Cause::Unconfirmed.because(fault), now);
         }
     }
@@ -326,7 +337,8 @@ impl Machine {
 
     fn mark_dead(&mut self, accessor: &str, now: Moment) {
         if let Some(held) = self.ledger.usable().filter(|held| held.token.accessor == accessor) {
-            self.ledger.condemned = Some(if held.has_expired(now) { Reason::Expired } else { Reason::Revoked });
+            self.ledger.condemned =
+                Some(if held.has_expired(now) { Reason::Expired } else { Reason::Revoked });
         }
     }
 
@@ -341,14 +353,19 @@ impl Machine {
     fn failed(&mut self, action: &Action, fault: Fault, now: Moment) {
         // However long the trouble has lasted, try again several times before the token runs out.
         let life_left = self.ledger.usable().filter(|held| !held.has_expired(now)).and_then(Held::expires_at);
-        let hurried = life_left.map_or(Duration::MAX, |end| (end.since(now) / 4).max(Duration::from_millis(250)));
+        let hurried =
+            life_left.map_or(Duration::MAX, |end| (end.since(now) / 4).max(Duration::from_millis(250)));
         let (backoff, ceiling, area) = match action {
             Action::Login(Urgency::First) => (&mut self.retry.login, LONGEST_BACKOFF / 6, Some(Area::Login)),
             Action::Login(_) => (&mut self.retry.login, LONGEST_BACKOFF.min(hurried), Some(Area::Login)),
-            Action::Confirm(_) => (&mut self.retry.confirm, CONFIRM_WITHIN.min(hurried) / 2, Some(Area::Login)),
+            Action::Confirm(_) => {
+                (&mut self.retry.confirm, CONFIRM_WITHIN.min(hurried) / 2, Some(Area::Login))
+            }
             Action::Write(_) => (&mut self.retry.write, LONGEST_BACKOFF / 6, Some(Area::Files)),
             Action::Notify(_) => (&mut self.retry.notify, LONGEST_BACKOFF, Some(Area::Notice)),
-            Action::Register(_) | Action::Withdraw { .. } => (&mut self.retry.services, LONGEST_BACKOFF, Some(Area::Services)),
+            Action::Register(_) | Action::Withdraw { .. } => {
+                (&mut self.retry.services, LONGEST_BACKOFF, Some(Area::Services))
+            }
             Action::Logout(_) => (&mut self.retry.logout, LONGEST_BACKOFF, None),
         };
         backoff.fail(now, ceiling, &mut self.random);

@@ -38,20 +38,26 @@ pub fn default_dir() -> PathBuf {
 }
 
 /// The exclusive use of a state directory, for as long as this value or the process lives.
-pub struct Lock(#[expect(dead_code, reason = "closing the file unlocks it")] File);
+pub struct Lock {
+    pub dir: PathBuf,
+    _file: File,
+}
 
 impl Lock {
     /// Creates the directory if need be, and makes it private.
     pub fn take(dir: &Path) -> Result<Self> {
         for part in [TOKENS, TASKS, USERS] {
             let created = DirBuilder::new().recursive(true).mode(0o700).create(dir.join(part));
-            created.with_context(|| format!("cannot create state_dir {dir:?}; choose one that the agent may write"))?;
+            created.with_context(|| {
+                format!("cannot create state_dir {dir:?}; choose one that the agent may write")
+            })?;
         }
         let is_ours = fs::metadata(dir)?.uid() == rustix::process::geteuid().as_raw();
         ensure!(is_ours, "state_dir {dir:?} belongs to another user; give it to the agent's user");
         fs::set_permissions(dir, fs::Permissions::from_mode(0o700))?;
 
-        let mut file = File::options().create(true).truncate(false).read(true).write(true).open(dir.join("lock"))?;
+        let mut file =
+            File::options().create(true).truncate(false).read(true).write(true).open(dir.join("lock"))?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
                 "state_dir {dir:?} is in use by another agent's plugin (PID {}); give each agent its own state_dir",
@@ -61,7 +67,7 @@ impl Lock {
         }
         file.set_len(0)?;
         write!(file, "{}", std::process::id())?;
-        Ok(Self(file))
+        Ok(Self { dir: dir.to_owned(), _file: file })
     }
 }
 
@@ -79,7 +85,10 @@ struct Versioned<T> {
 
 impl Records {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { dir: File::open(path).with_context(|| format!("cannot open {path:?}"))?, path: path.to_owned() })
+        Ok(Self {
+            dir: File::open(path).with_context(|| format!("cannot open {path:?}"))?,
+            path: path.to_owned(),
+        })
     }
 
     /// A name for `file` that fits in a socket address, however long the directory's own path is.
@@ -89,7 +98,8 @@ impl Records {
 
     /// The names in the directory, without half-written files.
     pub fn names(&self) -> Result<Vec<String>> {
-        let entries = fs::read_dir(&self.path)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let entries =
+            fs::read_dir(&self.path)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         Ok(entries.filter(|name| !name.starts_with('.')).collect())
     }
 
@@ -103,8 +113,10 @@ impl Records {
         .with_context(|| format!("cannot read {path:?}"))?;
 
         // The parser's own message could quote a token.
-        let damaged = |error: serde_json::Error| anyhow::anyhow!("{path:?} is damaged at column {}", error.column());
-        let Versioned::<serde::de::IgnoredAny> { format, .. } = serde_json::from_slice(&bytes).map_err(damaged)?;
+        let damaged =
+            |error: serde_json::Error| anyhow::anyhow!("{path:?} is damaged at column {}", error.column());
+        let Versioned::<serde::de::IgnoredAny> { format, .. } =
+            serde_json::from_slice(&bytes).map_err(damaged)?;
         if format != FORMAT {
             return Err(TooNew { path, format }.into());
         }
@@ -134,7 +146,9 @@ impl Records {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{path:?} has format {format}, and this release reads format {FORMAT}; install the release that wrote it")]
+#[error(
+    "{path:?} has format {format}, and this release reads format {FORMAT}; install the release that wrote it"
+)]
 pub struct TooNew {
     path: PathBuf,
     format: u32,

@@ -1,0 +1,38 @@
+//! `install`: the plugin's own trial of a new binary, then one rename.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::output::print;
+use crate::plugin::{self, BINARY, Trial};
+
+pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
+    // An agent that starts meanwhile runs every program in plugin_dir, but looks into no directory there.
+    let staging = std::path::absolute(plugin_dir)?.join(format!(".{BINARY}-{}", std::process::id()));
+    fs::create_dir_all(&staging)
+        .with_context(|| format!("cannot write to {plugin_dir:?}; run this as its owner"))?;
+    let (draft, target) = (staging.join(BINARY), plugin_dir.join(BINARY));
+    let is_upgrade = target.exists();
+    let installed = async {
+        fs::copy("/proc/self/exe", &draft)?;
+        fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
+        File::open(&draft)?.sync_all()?;
+        let version = plugin::vet(&draft, &Trial { state_dir, config: Vec::new() }).await?;
+        fs::rename(&draft, &target)?;
+        File::open(plugin_dir)?.sync_all()?;
+        anyhow::Ok(version)
+    };
+    let version = installed.await;
+    let _ = fs::remove_dir_all(&staging);
+    print(format!("Installed {} as {}", version.context("nothing was installed")?, target.display()));
+    print(match is_upgrade {
+        true => {
+            "A running plugin gives way to it within seconds; `status` shows the version that runs.".into()
+        }
+        false => format!("Add plugin \"{BINARY}\" {{}} to the agent's configuration, and restart the agent."),
+    });
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! The commands that an operator runs.
+
+mod install;
+mod output;
+mod status;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::plugin::{BINARY, Trial};
+
+/// A Nomad task driver that gives each task its own Consul token and keeps it working.
+///
+/// Nomad starts this file by itself, from its plugin_dir. The commands are for operators.
+/// They exit with 0 if all is well, 1 if it is not, and 2 for a wrong command line.
+#[derive(Parser)]
+#[command(name = BINARY, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List this node's tasks and the state of their tokens
+    Status {
+        #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Replace a token now, and tell its task
+    Rotate {
+        /// The allocation's ID, or the beginning of it
+        alloc: String,
+        /// One of its tasks [default: all]
+        task: Option<String>,
+        #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Put this binary into Nomad's plugin_dir, as a first install or as an upgrade under running tasks
+    Install {
+        /// The agent's plugin_dir
+        #[arg(long, value_name = "DIR")]
+        plugin_dir: PathBuf,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// The trial that a running plugin puts its successor to
+    #[command(hide = true)]
+    Check,
+}
+
+#[derive(Args)]
+struct NodeArgs {
+    /// The plugin's state_dir
+    #[arg(long, value_name = "DIR", env = "KEEPER_STATE_DIR", default_value_os_t = crate::state::default_dir())]
+    state_dir: PathBuf,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(version: &'static str) -> Result<ExitCode> {
+    let cli = Cli::from_arg_matches(&Cli::command().version(version).get_matches())?;
+    let is_well = match cli.command {
+        Command::Status { node, format } => status::status(&node.state_dir, format).await?,
+        Command::Rotate { alloc, task, node, format } => {
+            status::rotate(&node.state_dir, alloc, task, format).await?
+        }
+        Command::Install { plugin_dir, node } => {
+            install::install(&plugin_dir, node.state_dir).await.map(|()| true)?
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), BINARY, &mut script);
+            output::print(String::from_utf8(script)?.trim_end());
+            true
+        }
+        Command::Check => {
+            output::print(format!("{BINARY} {version}"));
+            serde_json::from_reader::<_, Trial>(std::io::stdin())?.pass().map(|()| true)?
+        }
+    };
+    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

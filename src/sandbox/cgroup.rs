@@ -1,0 +1,232 @@
+//! A task's cgroup, on version 1 or 2. Nomad makes and removes it; we set its limits, fill it,
+//! read it and empty it.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{SIGKILL, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cgroup {
+    V2(PathBuf),
+    /// `name` is the same under each controller but cpuset, where tasks without `cores` share one.
+    V1 {
+        root: PathBuf,
+        name: PathBuf,
+        cpuset: PathBuf,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Limits {
+    pub memory_mb: i64,
+    /// 0 if there is none above `memory_mb`, and -1 for no limit.
+    pub memory_max_mb: i64,
+    pub cpu_shares: i64,
+    /// Empty unless the task has `cores`.
+    pub cpus: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub user: Duration,
+    pub system: Duration,
+    pub rss: u64,
+    /// Known only from a cgroup.
+    pub cache_and_total: Option<(u64, u64)>,
+}
+
+impl Cgroup {
+    pub fn version() -> Option<&'static str> {
+        let has = |file: &str| Path::new(ROOT).join(file).exists();
+        [("cgroup.controllers", "v2"), ("memory/tasks", "v1")]
+            .into_iter()
+            .find(|(file, _)| has(file))
+            .map(|(_, name)| name)
+    }
+
+    /// `cpuset` is the path that Nomad sends, whether or not it could make the cgroup.
+    pub fn find(cpuset: &Path, alloc_id: &str, task: &str) -> Option<Self> {
+        if cpuset.join("memory.max").exists() {
+            return Some(Self::V2(cpuset.into()));
+        }
+        let root = cpuset.ancestors().find(|dir| dir.ends_with("cpuset"))?.parent()?;
+        let parent = cpuset.strip_prefix(root.join("cpuset")).ok()?.components().next()?;
+        let name = Path::new(&parent).join(format!("{alloc_id}.{task}"));
+        Some(Self::V1 { root: root.into(), name, cpuset: cpuset.into() })
+            .filter(|found| found.dir("memory").exists())
+    }
+
+    fn dir(&self, controller: &str) -> PathBuf {
+        match self {
+            Self::V2(dir) => dir.clone(),
+            Self::V1 { cpuset, .. } if controller == "cpuset" => cpuset.clone(),
+            Self::V1 { root, name, .. } => root.join(controller).join(name),
+        }
+    }
+
+    /// A file's name begins with its controller's.
+    fn file(&self, name: &str) -> PathBuf {
+        self.dir(name.split('.').next().unwrap_or(name)).join(name)
+    }
+
+    fn write(&self, name: &str, value: impl ToString) -> Result<()> {
+        let path = self.file(name);
+        fs::write(&path, value.to_string()).with_context(|| format!("cannot write {path:?}"))
+    }
+
+    fn read(&self, name: &str) -> Option<String> {
+        fs::read_to_string(self.file(name)).ok()
+    }
+
+    pub fn limit(&self, limits: &Limits) -> Result<()> {
+        let bytes = |mb: i64| mb.saturating_mul(1 << 20);
+        let (hard, soft) = match limits.memory_max_mb {
+            0 => (Some(bytes(limits.memory_mb)), None),
+            most => ((most > 0).then(|| bytes(most)), Some(bytes(limits.memory_mb))),
+        };
+        let shares = limits.cpu_shares.clamp(2, 262_144);
+        // With swap, a task over its limit would crawl and not be killed. A kernel may have no such file.
+        if let Self::V2(_) = self {
+            self.write("memory.max", hard.map_or("max".into(), |bytes| bytes.to_string()))?;
+            self.write("memory.low", soft.unwrap_or(0))?;
+            self.write("cpu.weight", 1 + (shares - 2) * 9999 / 262_142)?;
+            let _ = self.write("memory.swap.max", 0);
+        } else {
+            self.write("memory.limit_in_bytes", hard.unwrap_or(-1))?;
+            soft.map(|bytes| self.write("memory.soft_limit_in_bytes", bytes)).transpose()?;
+            self.write("cpu.shares", shares)?;
+            let _ = self.write("memory.swappiness", 0);
+            // Where cpuacct is not mounted together with cpu, Nomad makes no directory in it.
+            let _ = fs::create_dir_all(self.dir("cpuacct"));
+        }
+        let is_reserved =
+            self.dir("cpuset").parent().is_some_and(|dir| dir.file_stem() == Some("reserve".as_ref()));
+        if is_reserved && !limits.cpus.is_empty() {
+            self.write("cpuset.cpus", &limits.cpus)?;
+        }
+        Ok(())
+    }
+
+    /// The files that a single-threaded process writes "0" to, to join.
+    pub(super) fn entries(&self) -> Vec<PathBuf> {
+        match self {
+            Self::V2(dir) => vec![dir.join("cgroup.procs")],
+            // Moving a thread spares the system-wide lock that `cgroup.procs` takes.
+            Self::V1 { .. } => {
+                let counted = Some("cpuacct").filter(|controller| self.dir(controller).exists());
+                ["freezer", "cpu", "memory", "cpuset"]
+                    .into_iter()
+                    .chain(counted)
+                    .map(|one| self.dir(one).join("tasks"))
+                    .collect()
+            }
+        }
+    }
+
+    pub(super) fn oom_counter(&self) -> PathBuf {
+        self.file(if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
+    }
+
+    /// `None` if a counter cannot be read, which is not the same as zero.
+    pub fn usage(&self) -> Option<Usage> {
+        let number = |name| self.read(name)?.trim().parse::<u64>().ok();
+        let memory = self.read("memory.stat")?;
+        let (user, system, rss, cache, total) = if let Self::V2(_) = self {
+            let cpu = self.read("cpu.stat")?;
+            let time = |name| counter(&cpu, name).map(Duration::from_micros);
+            (time("user_usec")?, time("system_usec")?, "anon", "file", number("memory.current")?)
+        } else {
+            let cpu = self.read("cpuacct.stat")?;
+            let time = |name| counter(&cpu, name).map(Usage::from_ticks);
+            (time("user")?, time("system")?, "total_rss", "total_cache", number("memory.usage_in_bytes")?)
+        };
+        Some(Usage {
+            user,
+            system,
+            rss: counter(&memory, rss)?,
+            cache_and_total: Some((counter(&memory, cache)?, total)),
+        })
+    }
+
+    /// Kills whatever is still inside, as after the death of a supervisor that had no PID namespace.
+    pub fn empty(&self) -> Result<()> {
+        let members = || -> Result<Vec<Pid>> {
+            let list = match fs::read_to_string(self.dir("freezer").join("cgroup.procs")) {
+                Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+                read => read?,
+            };
+            Ok(list
+                .lines()
+                .filter_map(|pid| pid.parse().ok())
+                .filter(|pid| *pid > 0)
+                .map(Pid::from_raw)
+                .collect())
+        };
+        let freeze = |on: bool| match self {
+            Self::V2(_) => self.write("cgroup.freeze", u8::from(on)),
+            Self::V1 { .. } => self.write("freezer.state", if on { "FROZEN" } else { "THAWED" }),
+        };
+        for _ in 0..500 {
+            if members()?.is_empty() {
+                return Ok(());
+            }
+            // A frozen process can neither fork nor exit and leave its id to a bystander.
+            freeze(true)?;
+            let killed = members().map(|members| members.into_iter().for_each(|pid| _ = kill(pid, SIGKILL)));
+            freeze(false).and(killed)?;
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        bail!("processes in {:?} outlive SIGKILL; look for a hung file system", self.dir("freezer"))
+    }
+
+    /// Removes the one directory that Nomad does not know of.
+    pub fn tidy(&self) {
+        if matches!(self, Self::V1 { .. }) && !self.dir("cpuacct").join("cpu.shares").exists() {
+            let _ = fs::remove_dir(self.dir("cpuacct"));
+        }
+    }
+}
+
+impl Usage {
+    pub fn from_ticks(ticks: u64) -> Duration {
+        Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+    }
+}
+
+/// The value on the line of a `name value` file.
+pub(super) fn counter(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_max_makes_memory_the_soft_limit() {
+        let scope = tempfile::tempdir().unwrap();
+        fs::write(scope.path().join("memory.max"), "").unwrap();
+        let cgroup = Cgroup::find(scope.path(), "alloc", "web").unwrap();
+        for (memory_max_mb, max, low) in
+            [(0, "1048576", "0"), (2, "2097152", "1048576"), (-1, "max", "1048576")]
+        {
+            cgroup.limit(&Limits { memory_mb: 1, memory_max_mb, ..Limits::default() }).unwrap();
+            assert_eq!([cgroup.read("memory.max").unwrap(), cgroup.read("memory.low").unwrap()], [max, low]);
+        }
+        assert_eq!(cgroup.usage(), None);
+    }
+
+    #[test]
+    fn a_counter_is_not_taken_for_one_that_it_begins() {
+        assert_eq!(counter("oom_kill_disable 1\noom_kill 7\n", "oom_kill"), Some(7));
+    }
+}

@@ -1,0 +1,70 @@
+//! Landlock rules. A right that the kernel does not know is left out; Landlock itself is required.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetStatus, Scope,
+};
+
+use super::plan::{Isolation, Plan};
+use super::view::TASK_DIR;
+use crate::config::Access;
+
+/// Pinned, since each later version brings rights that are denied unless granted.
+const RIGHTS_OF: ABI = ABI::V9;
+
+/// The rules for the task's processes. Paths are those inside its root, if it has one.
+pub(super) fn file_rules(plan: &Plan) -> Result<RulesetCreated> {
+    let view = &plan.view;
+    let alloc_dir = view.task_dir.with_file_name("alloc");
+    let (all, terminal) = (rights(Access::ALL), rights(Access { write: true, ..Access::READ }));
+    let own: Vec<(&Path, _)> = match plan.isolation {
+        Isolation::Full => [TASK_DIR, "/alloc", "/tmp", "/dev/shm"]
+            .map(|path| (Path::new(path), all))
+            .into_iter()
+            .chain([(Path::new("/"), AccessFs::ReadDir.into()), (Path::new("/dev/pts"), terminal)])
+            .collect(),
+        _ => vec![(&view.task_dir, all), (&alloc_dir, all)],
+    };
+    let granted = view.grants.iter().map(|grant| (&*grant.target, rights(grant.access)));
+    let readable = view.files.iter().map(|(path, _)| &**path).chain([Path::new("/proc")]);
+
+    let mut rules = Ruleset::default().handle_access(AccessFs::from_all(RIGHTS_OF))?.create()?;
+    for (path, rights) in
+        own.into_iter().chain(granted).chain(readable.map(|path| (path, rights(Access::READ))))
+    {
+        rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, rights))?;
+    }
+    Ok(rules)
+}
+
+pub(super) fn enforce(rules: &RulesetCreated) -> Result<()> {
+    let status = rules.try_clone()?.restrict_self()?;
+    ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel did not enforce Landlock");
+    Ok(())
+}
+
+/// Keeps signals and abstract sockets within the task, where the kernel can. It is applied to the
+/// supervisor, so that a command run by `nomad alloc exec` is on the inside too.
+pub(super) fn scope_self(plan: &Plan) -> Result<()> {
+    let mut scopes = BitFlags::from(Scope::Signal);
+    // A group's own network has no socket but those of its tasks.
+    scopes.set(Scope::AbstractUnixSocket, plan.network.is_none());
+    // Some kernels deny moves between directories in any layer that does not allow them.
+    let rules = Ruleset::default().scope(scopes)?.handle_access(AccessFs::Refer)?.create()?;
+    rules.add_rule(PathBeneath::new(PathFd::new("/")?, AccessFs::Refer))?.restrict_self()?;
+    Ok(())
+}
+
+fn rights(Access { read, write, execute, create }: Access) -> BitFlags<AccessFs> {
+    use AccessFs::*;
+    let by_letter = [
+        (read, ReadFile | ReadDir),
+        (write, WriteFile | Truncate | IoctlDev | ResolveUnix),
+        (execute, Execute | ReadFile),
+        (create, MakeReg | MakeDir | MakeSym | MakeFifo | MakeSock | RemoveFile | RemoveDir | Refer),
+    ];
+    by_letter.into_iter().filter(|(is_given, _)| *is_given).flat_map(|(_, rights)| rights).collect()
+}

@@ -1,0 +1,238 @@
+//! Which of the host's files a task sees, and where.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::plan::{Isolation, Wishes};
+use crate::config::{Access, PluginOptions, Unveil};
+
+/// Where a task with a root of its own finds its directory. `/local` and `/secrets` link into it.
+pub(super) const TASK_DIR: &str = "/task";
+
+const PROGRAMS: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/run/current-system/sw"];
+/// Runtimes size their heaps and thread pools from these.
+const HARDWARE: [&str; 3] =
+    ["/sys/devices/system/cpu", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage"];
+/// The rest of `/etc` stays hidden: agents' configuration there often holds tokens that anyone may read.
+const ETC: &str = "alternatives ca-certificates crypto-policies fonts gai.conf group host.conf hosts inputrc \
+    ld.so.cache localtime mime.types nsswitch.conf os-release passwd pki/ca-trust pki/java pki/tls/cert.pem \
+    pki/tls/certs pki/tls/openssl.cnf protocols resolv.conf services ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone";
+const ETC_PREFIXES: [&str; 3] = ["java", "python", "perl"];
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE: Access = Access { write: true, ..Access::READ };
+
+/// A host path that Nomad wants in the task: a volume or a device.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub host_path: PathBuf,
+    pub task_path: PathBuf,
+    pub is_writable: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Dns {
+    pub servers: Vec<String>,
+    pub searches: Vec<String>,
+    pub options: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct View {
+    /// In the order of mounting.
+    pub grants: Vec<Grant>,
+    /// Directories inside the grants that are covered up.
+    pub masks: Vec<PathBuf>,
+    /// Made for this task, in place of the host's.
+    pub files: Vec<(PathBuf, String)>,
+    pub task_dir: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Grant {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub access: Access,
+}
+
+impl Grant {
+    fn in_place(path: impl Into<PathBuf>, access: Access) -> Self {
+        let source = path.into();
+        Self { target: source.clone(), source, access }
+    }
+}
+
+impl View {
+    pub fn new(
+        isolation: Isolation,
+        wishes: &Wishes,
+        operator: &PluginOptions,
+        state_dir: &Path,
+    ) -> Result<Self> {
+        let mut view = Self { task_dir: wishes.task_dir.into(), ..Self::default() };
+        if isolation == Isolation::Off {
+            return Ok(view);
+        }
+        if isolation == Isolation::Full {
+            view.generate_files(wishes)?;
+        }
+        view.grants.extend(DEVICES.map(|path| Grant::in_place(path, DEVICE)));
+        if operator.unveil_defaults {
+            view.grants.extend(defaults());
+        }
+        view.grants.retain(|grant| {
+            grant.source.exists() && !view.files.iter().any(|(path, _)| *path == grant.target)
+        });
+
+        let hidden = hidden_dirs(wishes.task_dir, state_dir);
+        let asked = operator.unveil_paths.iter().map(|one| (one, true));
+        for (unveil, is_operators) in asked.chain(wishes.options.unveil.iter().map(|one| (one, false))) {
+            if view.shows(unveil, isolation) {
+                continue;
+            }
+            let Unveil { path, access } = unveil;
+            ensure!(
+                is_operators || operator.unveil_by_task,
+                "unveil of {path:?} needs the operator's grant: add it to the plugin's unveil_paths, or set unveil_by_task = true"
+            );
+            let source = path
+                .canonicalize()
+                .with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))?;
+            let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
+            ensure!(
+                !is_hidden && source.parent().is_some(),
+                "{path:?} holds other tasks' secrets; remove it from unveil"
+            );
+            view.grants.push(Grant { source, target: path.clone(), access: *access });
+        }
+        for Volume { host_path, task_path, is_writable } in wishes.volumes {
+            let source = host_path
+                .canonicalize()
+                .with_context(|| format!("the volume at {host_path:?} is missing"))?;
+            let access = if *is_writable { Access::ALL } else { Access::RUN };
+            view.grants.push(Grant { source, target: mount_point(task_path), access });
+        }
+        view.grants.sort_by_key(|grant| grant.target.components().count());
+
+        for Grant { source, target, .. } in &view.grants {
+            for inside in hidden.iter().filter_map(|dir| dir.strip_prefix(source).ok()) {
+                ensure!(
+                    isolation == Isolation::Full,
+                    "{source:?} contains other tasks' secrets; unveil a narrower path, or keep the agent's data elsewhere"
+                );
+                view.masks.push(target.join(inside));
+            }
+        }
+        Ok(view)
+    }
+
+    /// Whether the task has this much already.
+    fn shows(&self, Unveil { path, access }: &Unveil, isolation: Isolation) -> bool {
+        let is_own = match isolation {
+            Isolation::Full => {
+                [TASK_DIR, "/local", "/secrets", "/alloc", "/dev/shm"].iter().any(|own| path.starts_with(own))
+            }
+            _ => path.starts_with(&self.task_dir) || path.starts_with(self.task_dir.with_file_name("alloc")),
+        };
+        let is_granted =
+            self.grants.iter().any(|grant| path.starts_with(&grant.target) && grant.access.covers(*access));
+        is_own || is_granted || path.starts_with("/proc") || self.files.iter().any(|(file, _)| file == path)
+    }
+
+    fn generate_files(&mut self, Wishes { user, dns, .. }: &Wishes) -> Result<()> {
+        let host = |path| fs::read_to_string(path).unwrap_or_default();
+        if let Some(dns) = dns {
+            self.files.push(("/etc/resolv.conf".into(), dns.resolv_conf(&host("/etc/resolv.conf"))?));
+        }
+        // Many programs fail for a user that has no entry.
+        if user.is_dynamic {
+            let (name, id) = (&user.name, user.uid);
+            for (path, entry) in
+                [("/etc/passwd", format!("{id}:{id}::{TASK_DIR}:/bin/sh")), ("/etc/group", format!("{id}:"))]
+            {
+                self.files.push((path.into(), format!("{name}:x:{entry}\n{}", host(path))));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Dns {
+    /// What the job leaves out stays as on the host.
+    fn resolv_conf(&self, host: &str) -> Result<String> {
+        let mut conf = String::new();
+        for (keyword, words) in
+            [("nameserver", &self.servers), ("search", &self.searches), ("options", &self.options)]
+        {
+            let words: Vec<_> = words.iter().map(|word| word.trim()).collect();
+            ensure!(
+                !words.concat().contains(char::is_whitespace),
+                "give the group's dns block one word in each entry"
+            );
+            let lines = match keyword {
+                _ if words.is_empty() => {
+                    host.lines().filter(|line| line.starts_with(keyword)).map(Into::into).collect()
+                }
+                "nameserver" => words.iter().map(|server| format!("{keyword} {server}")).collect(),
+                _ => vec![format!("{keyword} {}", words.join(" "))],
+            };
+            conf.extend(lines.iter().flat_map(|line: &String| [line, "\n"]));
+        }
+        Ok(conf)
+    }
+}
+
+fn defaults() -> impl Iterator<Item = Grant> {
+    let versioned = fs::read_dir("/etc").into_iter().flatten().flatten().filter_map(|entry| {
+        ETC_PREFIXES
+            .iter()
+            .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix))
+            .then(|| entry.path())
+    });
+    let etc = ETC.split_whitespace().map(|name| Path::new("/etc").join(name)).chain(versioned);
+    let readable = etc.chain(HARDWARE.map(PathBuf::from)).map(|path| Grant::in_place(path, Access::READ));
+    PROGRAMS.map(|path| Grant::in_place(path, Access::RUN)).into_iter().chain(readable)
+}
+
+/// Our state, all allocations, and the second view of them that Nomad keeps beside its data directory.
+fn hidden_dirs(task_dir: &Path, state_dir: &Path) -> Vec<PathBuf> {
+    let above = |levels| task_dir.ancestors().nth(levels).map(Path::to_owned);
+    let dirs = [Some(state_dir.into()), above(2), above(4).map(|dir| dir.join("alloc_mounts"))];
+    dirs.into_iter().flatten().filter_map(|dir| dir.canonicalize().ok()).collect()
+}
+
+fn mount_point(task_path: &Path) -> PathBuf {
+    let is_linked = ["/local", "/secrets"].iter().any(|link| task_path.starts_with(link));
+    let path = if is_linked { task_path.strip_prefix("/").unwrap_or(task_path) } else { task_path };
+    Path::new(TASK_DIR).join(path).components().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_groups_dns_settings_replace_only_what_they_name() {
+        let host = "nameserver 10.0.0.1\nsearch corp\noptions ndots:1\n";
+        let dns = Dns { servers: vec!["10.0.0.2".into(), "10.0.0.3\n".into()], ..Dns::default() };
+        assert_eq!(
+            dns.resolv_conf(host).unwrap(),
+            "nameserver 10.0.0.2\nnameserver 10.0.0.3\nsearch corp\noptions ndots:1\n"
+        );
+        assert!(Dns { searches: vec!["a\nnameserver 10.0.0.4".into()], ..dns }.resolv_conf(host).is_err());
+    }
+
+    #[test]
+    fn a_volume_lands_where_the_task_will_look() {
+        for (typed, place) in [
+            ("/srv/data/", "/srv/data"),
+            ("local/data", "/task/local/data"),
+            ("/local/data", "/task/local/data"),
+        ] {
+            assert_eq!(mount_point(Path::new(typed)), Path::new(place));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Holding a task of another driver until its token is written.
+//!
+//! Nomad starts a task only when its templates have rendered, and ours first reads the *gate*. A closed
+//! gate is a link to a FIFO, so that read blocks. To open it we put a plain file in its place and
+//! answer whoever waits on the FIFO. This needs no ACL policy and costs no polling interval.
+
+use std::fmt::Write as _;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+
+use anyhow::Result;
+use rustix::fs::{Mode, OFlags, mkfifoat, symlinkat};
+
+use super::{TOKEN_VARIABLES, TaskDir};
+use crate::dir::{Dir, Ownership};
+
+pub const TEMPLATE: &str = "local/consul.env.tpl";
+/// Unlike `consul_token`, Nomad never writes it.
+pub(super) const TOKEN_FILE: &str = "secrets/keeper_token";
+// Beside `local/`, where a container sees neither and a migration copies neither.
+const GATE: &str = ".keeper-gate";
+const FIFO: &str = ".keeper-wait";
+const OPEN: &[u8] = b"open";
+
+pub struct Gate<'a>(pub &'a TaskDir);
+
+impl Gate<'_> {
+    /// Whether the task began before any companion had put up its gate.
+    pub fn was_bypassed(&self) -> bool {
+        self.0.has("secrets") && !self.0.has(FIFO)
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let dir = self.write_template()?;
+        // If it is there already, Nomad may be waiting on it.
+        if !dir.has(FIFO) {
+            mkfifoat(&dir, FIFO, Mode::RUSR | Mode::WUSR)?;
+        }
+        dir.replace(GATE, |draft| Ok(symlinkat(FIFO, &dir, draft)?))
+    }
+
+    pub(super) fn open(&self) -> Result<()> {
+        self.0.open()?.put(GATE, OPEN, Ownership::public())?;
+        self.admit();
+        Ok(())
+    }
+
+    /// Lets a waiting reader of an open gate through. One may have followed the link just before
+    /// the gate opened, so this bears repeating.
+    pub fn admit(&self) {
+        self.answer(OPEN);
+    }
+
+    /// Ends the wait of a reader that will get no token, which fails its task.
+    pub fn turn_away(&self) {
+        self.answer(b"");
+    }
+
+    fn answer(&self, word: &[u8]) {
+        let fifo = self.0.open().and_then(|dir| dir.open_entry(FIFO, OFlags::WRONLY));
+        if let Some(mut fifo) =
+            fifo.ok().filter(|file| file.metadata().is_ok_and(|is| is.file_type().is_fifo()))
+        {
+            let _ = fifo.write(word);
+        }
+    }
+
+    pub fn write_template(&self) -> Result<Dir> {
+        let [gate, token] =
+            [GATE, TOKEN_FILE].map(|file| go_string(self.0.path().join(file).as_os_str().as_bytes()));
+        let variables = TOKEN_VARIABLES.map(|name| format!("{name}={{{{ $token }}}}\n")).concat();
+        // Nomad evaluates a template before its files have been read, so the branch without a token
+        // cannot raise an error. It is a line that no env file may have.
+        self.put_template(&format!(
+            r#"{{{{ $token := "" }}}}{{{{ if file {gate} }}}}{{{{ $token = file {token} }}}}{{{{ end -}}}}
+{{{{ if $token }}}}{variables}CONSUL_HTTP_TOKEN_FILE={{{{ print (env "NOMAD_SECRETS_DIR") "/keeper_token" | toJSON }}}}
+{{{{ else }}}}keeper has no token for this task
+{{{{ end }}}}"#
+        ))
+    }
+
+    /// Makes the task fail with `message` if it starts from now on.
+    pub fn refuse(&self, message: &str) -> Result<()> {
+        self.put_template(&format!("{{{{ parseInt {} }}}}", go_string(message.as_bytes()))).map(drop)
+    }
+
+    fn put_template(&self, template: &str) -> Result<Dir> {
+        let dir = Dir::open(&self.0.alloc_dir)?.make(&self.0.task, Ownership::public())?;
+        dir.put(TEMPLATE, template.as_bytes(), Ownership::public())?;
+        Ok(dir)
+    }
+}
+
+/// A Go string literal in which nothing can be taken for a quote or for a template's delimiter.
+fn go_string(bytes: &[u8]) -> String {
+    let mut literal = String::from('"');
+    for &byte in bytes {
+        match byte.is_ascii_alphanumeric() || b"/._-,: ".contains(&byte) {
+            true => literal.push(byte.into()),
+            false => _ = write!(literal, "\\x{byte:02x}"),
+        }
+    }
+    literal + "\""
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_bytes_make_one_literal_that_decodes_to_them(bytes: Vec<u8>) {
+            let literal = go_string(&bytes);
+            let inner = &literal[1..literal.len() - 1];
+            prop_assert_eq!(inner.find(['"', '{', '}', '`', '\n']), None);
+            let mut parts = inner.split("\\x");
+            let mut decoded = Vec::from(parts.next().unwrap());
+            for part in parts {
+                decoded.push(u8::from_str_radix(&part[..2], 16).unwrap());
+                decoded.extend(part[2..].bytes());
+            }
+            prop_assert_eq!(decoded, bytes);
+        }
+    }
+}

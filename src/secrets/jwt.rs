@@ -1,0 +1,134 @@
+//! Reading the JWT that Nomad writes for a task. Consul verifies it; we only check whose it is.
+
+use std::fs::Metadata;
+
+use serde::{Deserialize, Serialize};
+
+use super::TaskDir;
+use crate::fault::{Cause, Fault};
+use crate::secret::Secret;
+
+const LARGEST_JWT: usize = 64 * 1024;
+
+/// The names that a task's `identity` block may have, the preferred one first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity(Vec<String>);
+
+pub struct Jwt {
+    pub text: Secret,
+    pub claims: Claims,
+    pub identity: String,
+    pub file: Metadata,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Claims {
+    pub nomad_allocation_id: String,
+    pub nomad_task: Option<String>,
+    pub aud: Option<serde_json::Value>,
+    pub iat: Option<i64>,
+    pub exp: Option<i64>,
+}
+
+impl Identity {
+    pub fn named(name: Option<&str>) -> Self {
+        Self(
+            name.map_or(vec!["consul", "consul_default"], |name| vec![name])
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+        )
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.0
+    }
+
+    pub fn is_in(&self, dir: &TaskDir) -> bool {
+        self.0.iter().any(|name| dir.has(&file_of(name)))
+    }
+
+    /// The block that gives a task what keeper needs.
+    pub fn block(&self) -> String {
+        let name = self.0.first().map_or("consul", String::as_str);
+        format!("identity {{ name = {name:?}, aud = [\"consul.io\"], ttl = \"1h\", file = true }}")
+    }
+
+    /// The file as it is, which may be half-written.
+    pub fn file(&self, dir: &TaskDir) -> Result<(&str, Vec<u8>, Metadata), Fault> {
+        let opened = dir.open().map_err(Fault::of_node)?;
+        for name in &self.0 {
+            let read = opened.read(file_of(name), LARGEST_JWT);
+            if let Some((content, file)) =
+                read.map_err(|error| Cause::Identity.because(format!("{error:#}")))?
+            {
+                return Ok((name, content, file));
+            }
+        }
+        Err(Cause::Identity.because(format!(
+            "task {:?} has no JWT file, so add {}, with no filepath",
+            dir.task,
+            self.block()
+        )))
+    }
+
+    /// Expiry is left for Consul to judge, since its clock is the one that counts.
+    pub fn read(&self, dir: &TaskDir, alloc_id: &str) -> Result<Jwt, Fault> {
+        let (identity, content, file) = self.file(dir)?;
+        let path = file_of(identity);
+        let text = String::from_utf8_lossy(&content);
+        let text = text.trim();
+        let claims: Claims = jsonwebtoken::dangerous::insecure_decode_claims(text).map_err(|_| {
+            Cause::Jwt.because(format!("{path} is not a whole JWT; Nomad writes it again at each renewal"))
+        })?;
+        if claims.nomad_allocation_id != alloc_id || claims.nomad_task.as_ref() != Some(&dir.task) {
+            return Err(Cause::Identity
+                .because(format!("{path} is another task's JWT; leave that file for Nomad to write")));
+        }
+        if claims.exp.is_none() {
+            return Err(Cause::Identity.because(format!(
+                "Nomad never renews identity {identity:?} of task {:?}, so add ttl = \"1h\" to that block",
+                dir.task
+            )));
+        }
+        Ok(Jwt { text: Secret::new(text), claims, identity: identity.to_owned(), file })
+    }
+}
+
+fn file_of(identity: &str) -> String {
+    format!("secrets/nomad_{identity}.jwt")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The claims are `{"nomad_allocation_id":"a","nomad_task":"web","exp":1}`.
+    const JWT: &str =
+        "eyJhbGciOiJSUzI1NiJ9.eyJub21hZF9hbGxvY2F0aW9uX2lkIjoiYSIsIm5vbWFkX3Rhc2siOiJ3ZWIiLCJleHAiOjF9.c2ln";
+
+    fn read(content: &str, alloc_id: &str, task: &str) -> Result<String, Cause> {
+        let alloc = tempfile::tempdir().unwrap();
+        let dir = TaskDir { alloc_dir: alloc.path().into(), task: task.into() };
+        std::fs::create_dir_all(dir.path().join("secrets")).unwrap();
+        std::fs::write(dir.path().join(file_of("consul_default")), content).unwrap();
+        Identity::named(None)
+            .read(&dir, alloc_id)
+            .map(|jwt| jwt.text.expose().into())
+            .map_err(|fault| fault.cause)
+    }
+
+    #[test]
+    fn only_the_tasks_own_jwt_is_taken() {
+        assert_eq!(read(&format!("{JWT}\n"), "a", "web"), Ok(JWT.into()));
+        assert_eq!(read(JWT, "b", "web"), Err(Cause::Identity));
+        assert_eq!(read(JWT, "a", "db"), Err(Cause::Identity));
+    }
+
+    #[test]
+    fn a_half_written_jwt_is_a_fault_that_passes() {
+        for length in 0..JWT.rfind('.').unwrap() {
+            assert_eq!(read(&JWT[..length], "a", "web"), Err(Cause::Jwt));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Starting a process inside the sandbox: the task's own, or one for `nomad alloc exec`.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::fchown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SIGKILL, SigSet, kill};
+use nix::unistd::Pid;
+use rustix::fs::{Mode, OFlags};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
+
+use super::Variables;
+use crate::sandbox::Sandbox;
+use crate::sys::{self, SingleThreaded};
+
+/// A task can stop a child of its own user before it has run its command.
+const START_TIMEOUT_MS: u16 = 10_000;
+
+pub struct Spawner {
+    pub alone: SingleThreaded,
+    pub sandbox: Sandbox,
+    pub env: Variables,
+}
+
+impl Spawner {
+    /// The child leads a session of its own. When this returns, it runs `argv`.
+    pub fn spawn(&self, argv: &[String], variables: &Variables, stdio: [BorrowedFd; 3]) -> Result<Pid> {
+        let (command, args) = argv.split_first().context("name a command to run")?;
+        let (outcome, report) =
+            pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (File::from(read), File::from(write)))?;
+        let Some(child) = self.alone.fork()? else {
+            if let Err(error) = self.prepare(stdio) {
+                SingleThreaded::abandon_child(&report, &error);
+            }
+            self.alone.finish_child(&report, || match self.exec(command, args, variables) {
+                Err(error) => error,
+            })
+        };
+        drop(report);
+        if poll(&mut [PollFd::new(outcome.as_fd(), PollFlags::POLLIN)], START_TIMEOUT_MS)? == 0 {
+            kill(child, SIGKILL)?;
+            bail!("{command:?} did not start within 10 s; look for a hung file system");
+        }
+        match io::read_to_string(outcome)? {
+            failure if failure.is_empty() => Ok(child),
+            failure => Err(anyhow!(failure)),
+        }
+    }
+
+    /// Also returns our ends: the terminal's, or those of standard input, output and error.
+    pub fn spawn_attached(
+        &self,
+        argv: &[String],
+        variables: &Variables,
+        tty: bool,
+    ) -> Result<(Pid, Vec<OwnedFd>)> {
+        if tty {
+            let ours = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+            unlockpt(&ours)?;
+            let theirs = rustix::fs::open(
+                ptsname(&ours, [])?,
+                OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            self.hand_over(&theirs)?;
+            return Ok((self.spawn(argv, variables, [theirs.as_fd(); 3])?, vec![ours]));
+        }
+        let pipe = || pipe_with(PipeFlags::CLOEXEC);
+        let [(stdin, input), (output, stdout), (errors, stderr)] = [pipe()?, pipe()?, pipe()?];
+        let theirs = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+        theirs.iter().try_for_each(|end| self.hand_over(end))?;
+        Ok((self.spawn(argv, variables, theirs)?, vec![input, output, errors]))
+    }
+
+    /// So that the task can open it again as `/dev/stdout`.
+    pub fn hand_over(&self, stream: impl AsFd) -> io::Result<()> {
+        fchown(stream, Some(self.sandbox.user.uid), None)
+    }
+
+    fn prepare(&self, [stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<()> {
+        rustix::process::setsid()?;
+        if rustix::termios::isatty(stdin) {
+            rustix::process::ioctl_tiocsctty(stdin)?;
+        }
+        rustix::stdio::dup2_stdin(stdin)?;
+        rustix::stdio::dup2_stdout(stdout)?;
+        rustix::stdio::dup2_stderr(stderr)?;
+        self.sandbox.confine()?;
+        // After the change of user, which clears it.
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        sys::restore_default_signals();
+        Ok(SigSet::empty().thread_set_mask()?)
+    }
+
+    fn exec(&self, command: &str, args: &[String], variables: &Variables) -> Result<Infallible> {
+        let program = self.find(command);
+        self.sandbox.enter_work_dir()?;
+        let error = Command::new(&program).args(args).envs(&self.env).envs(variables).exec();
+        let fix = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => format!(
+                "; check the command and its interpreter, and that user {} may run it. A sandboxed task needs the plugin's \
+                 unveil_paths = [\"rx:{}\"] for a program outside /usr and its own directories",
+                self.sandbox.user.name,
+                program
+                    .parent()
+                    .filter(|dir| dir.is_absolute())
+                    .unwrap_or(Path::new("/path/to/dir"))
+                    .display(),
+            ),
+            _ => String::new(),
+        };
+        bail!("cannot run {command:?}: {error}{fix}")
+    }
+
+    /// Like Nomad's own drivers: in `local/`, in the task's directory, and only then on `PATH`.
+    fn find(&self, command: &str) -> PathBuf {
+        let home = &self.sandbox.home;
+        [home.join("local").join(command), home.join(command)]
+            .into_iter()
+            .find(|path| path.is_file())
+            .unwrap_or(command.into())
+    }
+}

@@ -1,0 +1,73 @@
+//! Stopping and restarting a process, with escalation. Pure: the time is an argument.
+
+use super::Ending;
+use crate::config::Signal;
+use crate::time::Moment;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Aim {
+    #[default]
+    Run,
+    Restart,
+    /// Beats a restart, whichever was asked for first.
+    Stop,
+}
+
+#[derive(Debug, Default)]
+pub struct Life {
+    pub aim: Aim,
+    pub kill_at: Option<Moment>,
+}
+
+impl Life {
+    /// The signal to send now, if any.
+    pub fn end(&mut self, aim: Aim, Ending { signal, timeout }: Ending, now: Moment) -> Option<Signal> {
+        let due = now + timeout;
+        if aim < self.aim {
+            return None;
+        }
+        if aim == self.aim {
+            // Asking again can hurry the end, but cannot put it off.
+            self.kill_at = self.kill_at.map(|pending| pending.min(due));
+            return None;
+        }
+        (self.aim, self.kill_at) = (aim, Some(due));
+        Some(signal).filter(|_| !timeout.is_zero())
+    }
+
+    pub fn escalate(&mut self, now: Moment) -> Option<Signal> {
+        self.kill_at.take_if(|due| *due <= now).map(|_| Signal::KILL)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn within(seconds: u64) -> Ending {
+        Ending { signal: Signal::INTERRUPT, timeout: Duration::from_secs(seconds) }
+    }
+
+    fn at(seconds: u64) -> Moment {
+        Moment::AT_ONCE + Duration::from_secs(seconds)
+    }
+
+    #[test]
+    fn a_process_is_asked_once_and_killed_at_the_first_deadline() {
+        let mut life = Life::default();
+        assert_eq!(life.end(Aim::Stop, within(5), at(0)), Some(Signal::INTERRUPT));
+        assert_eq!(life.end(Aim::Stop, within(5), at(3)), None);
+        assert_eq!([4, 5, 6].map(|now| life.escalate(at(now))), [None, Some(Signal::KILL), None]);
+    }
+
+    #[test]
+    fn a_stop_overrides_a_restart_with_its_own_signal_and_timeout() {
+        let mut life = Life::default();
+        life.end(Aim::Restart, within(5), at(0));
+        assert_eq!(life.end(Aim::Stop, within(30), at(1)), Some(Signal::INTERRUPT));
+        assert_eq!(life.end(Aim::Restart, within(0), at(2)), None);
+        assert_eq!((life.aim, life.kill_at), (Aim::Stop, Some(at(31))));
+    }
+}

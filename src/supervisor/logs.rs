@@ -1,0 +1,115 @@
+//! Where a task's standard output and error go.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::Logs;
+use super::rotation::Rotator;
+use crate::dir::{Dir, path_of};
+
+/// What a pipe holds.
+const CHUNK: u64 = 64 * 1024;
+
+pub struct Stream {
+    /// Held for as long as we live, so that a restart of the process does not end the stream.
+    task_end: File,
+    sink: Sink,
+}
+
+enum Sink {
+    Nowhere,
+    /// We count as a reader too, so a task waits for a logmon that is away and gets no SIGPIPE.
+    Logmon(File),
+    Files {
+        pipe: File,
+        rotator: Rotator,
+        fifo_name: String,
+    },
+}
+
+impl Stream {
+    pub fn open(logs: &Logs, stream: &str) -> Result<Self> {
+        if logs.is_disabled {
+            return Ok(Self {
+                task_end: File::options().write(true).open("/dev/null")?,
+                sink: Sink::Nowhere,
+            });
+        }
+        let dir = Dir::open(&logs.alloc_dir)?.enter("alloc/logs")?;
+        let name = format!("{}.{stream}", logs.task);
+        let fifo_name = format!(".{name}.fifo");
+        let Some(rotation) = logs.rotation else {
+            let fifo = open_fifo(&dir, &fifo_name, OFlags::RDWR)?;
+            return Ok(Self {
+                task_end: File::options().write(true).open(path_of(&fifo))?,
+                sink: Sink::Logmon(fifo),
+            });
+        };
+        let (pipe, task_end) = pipe_with(PipeFlags::CLOEXEC)?;
+        fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
+        let largest = u64::from(rotation.max_file_size.get()) << 20;
+        let rotator = Rotator::open(dir, name, largest, rotation.max_files.get().into())?;
+        Ok(Self { task_end: task_end.into(), sink: Sink::Files { pipe: pipe.into(), rotator, fifo_name } })
+    }
+
+    pub fn task_end(&self) -> BorrowedFd<'_> {
+        self.task_end.as_fd()
+    }
+
+    pub fn is_disabled(&self) -> bool {
+        matches!(self.sink, Sink::Nowhere)
+    }
+
+    /// When this is readable, call [`Self::collect`].
+    pub fn source(&self) -> Option<BorrowedFd<'_>> {
+        if let Sink::Files { pipe, .. } = &self.sink { Some(pipe.as_fd()) } else { None }
+    }
+
+    /// Moves one chunk, and returns whether there was any. `buffer` grows only for a task that logs much.
+    pub fn collect(&mut self, buffer: &mut Vec<u8>) -> bool {
+        let Sink::Files { pipe, rotator, .. } = &mut self.sink else { return false };
+        buffer.resize(rustix::io::ioctl_fionread(&*pipe).unwrap_or(CHUNK).min(CHUNK) as usize, 0);
+        let length = pipe.read(buffer).unwrap_or(0);
+        rotator.write(&buffer[..length]);
+        length > 0
+    }
+
+    /// Sees the last lines to their file, once no process is left to write.
+    pub fn finish(mut self) {
+        let mut buffer = Vec::new();
+        while self.collect(&mut buffer) {}
+        match &self.sink {
+            Sink::Nowhere => {}
+            // What is in a FIFO is lost if we close it before logmon has opened it.
+            Sink::Logmon(fifo) => {
+                for _ in
+                    (0..2500).take_while(|_| rustix::io::ioctl_fionread(fifo).is_ok_and(|unread| unread > 0))
+                {
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+            }
+            // If log_collection was changed under us, a logmon waits here with an old file open. Ending
+            // its stream makes Nomad start a fresh one for the next run.
+            Sink::Files { rotator, fifo_name, .. } => _ = open_fifo(rotator.dir(), fifo_name, OFlags::WRONLY),
+        }
+    }
+}
+
+fn open_fifo(dir: &Dir, name: &str, access: OFlags) -> Result<File> {
+    let is = dir.open_entry(name, OFlags::PATH)?;
+    let is_fifo = is.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo() && metadata.nlink() == 1);
+    ensure!(is_fifo, "alloc/logs/{name} is no longer Nomad's FIFO; stop the allocation to get a new one");
+    Ok(rustix::fs::open(
+        path_of(&is),
+        access | OFlags::NONBLOCK | OFlags::CLOEXEC,
+        rustix::fs::Mode::empty(),
+    )?
+    .into())
+}

@@ -1,0 +1,86 @@
+//! The small process that owns one task, and outlives the plugin and the agent.
+//!
+//! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input
+//! and inherits, as standard output, the socket on which it answers [`Request`]s. In a sandbox it is
+//! the first process of the task's PID namespace, so nothing of the task can survive it. Its last
+//! act is to record the [`Exit`].
+
+mod child;
+mod family;
+mod life;
+mod logs;
+mod protocol;
+mod rotation;
+mod serve;
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::SigSet;
+use rustix::fs::MemfdFlags;
+use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior, setsid};
+
+pub use protocol::{
+    EXIT_FILE, Ending, Exit, Launch, Logs, Notice, Reply, Request, SOCKET, Variables, receive, send, socket,
+};
+
+use crate::sandbox::Sandbox;
+use crate::state::Records;
+use crate::sys::SingleThreaded;
+
+/// The first argument of a supervisor.
+pub const MODE: &str = "supervise";
+
+/// Starts a supervisor. `label` is for people who read `ps`.
+pub fn spawn(launch: &Launch, listener: OwnedFd, label: &str) -> Result<()> {
+    // Not a pipe: the launch is whole before the supervisor starts, even if we die now.
+    let mut input = File::from(rustix::fs::memfd_create("launch", MemfdFlags::CLOEXEC)?);
+    io::Write::write_all(&mut input, &serde_json::to_vec(launch)?)?;
+    input.rewind()?;
+    // This names our own file even after an upgrade has replaced it.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear().current_dir("/");
+    // Nomad notices our death only when our pipes close, so no child may inherit them.
+    let status = command.stdin(input).stdout(listener).stderr(Stdio::null()).status();
+    let status = status.context("cannot start a supervisor")?;
+    ensure!(status.success(), "the supervisor ended at once, with {status}");
+    Ok(())
+}
+
+pub fn run() -> Result<()> {
+    let alone = SingleThreaded::claim()?;
+    SigSet::all().thread_block()?;
+    let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    let records = Records::open(&launch.run_dir)?;
+    let listener = io::stdout().as_fd().try_clone_to_owned()?;
+
+    let exit = match detach(alone, &launch) {
+        Ok(false) => return Ok(()),
+        Ok(true) => serve::until_exit(alone, launch, &listener),
+        Err(error) => Err(error),
+    };
+    // The socket closes after this, which is how the plugin knows to look.
+    records.write(EXIT_FILE, &exit.unwrap_or_else(|error| Exit::Failed(format!("{error:#}"))))
+}
+
+/// Forks, and returns whether this is the process that goes on.
+fn detach(alone: SingleThreaded, launch: &Launch) -> Result<bool> {
+    Sandbox::prepare(&launch.plan)?;
+    if alone.fork()?.is_some() {
+        return Ok(false);
+    }
+    setsid()?;
+    set_child_subreaper(Some(getpid()))?;
+    rustix::thread::set_name(c"keeper-task")?;
+    if rustix::process::geteuid().is_root() {
+        // Even a task that runs as root must not reach our descriptors through /proc.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    rustix::stdio::dup2_stdin(io::stderr())?;
+    rustix::stdio::dup2_stdout(io::stderr())?;
+    Ok(true)
+}

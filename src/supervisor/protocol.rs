@@ -1,0 +1,165 @@
+//! What the plugin and a supervisor say to each other.
+//!
+//! A supervisor runs for as long as its task, under any later plugin. So [`Request`], [`Reply`] and
+//! [`Exit`] are released formats, and each message states its version. [`Launch`] is not: it only ever
+//! passes between two processes of one binary.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, sendmsg, socket_with,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{LogOptions, Signal};
+use crate::sandbox::{Plan, Usage};
+
+const VERSION: u32 = 1;
+pub const SOCKET: &str = "supervisor.sock";
+pub const EXIT_FILE: &str = "exit.json";
+
+pub type Variables = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub run_dir: PathBuf,
+    pub argv: Vec<String>,
+    pub env: Variables,
+    /// Of the token that the task starts with.
+    pub accessor: Option<String>,
+    pub logs: Logs,
+    pub plan: Plan,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Logs {
+    pub alloc_dir: PathBuf,
+    pub task: String,
+    pub is_disabled: bool,
+    /// `None` where Nomad's logmon collects them.
+    pub rotation: Option<LogOptions>,
+}
+
+/// A connection carries one request.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered while the task runs. The connection then closes when the exit has been recorded.
+    Watch,
+    Signal(Signal),
+    Stop(Ending),
+    /// Does nothing if the task already knows the token with this accessor.
+    Notify {
+        accessor: String,
+        notice: Notice,
+        variables: Variables,
+    },
+    /// Answered with a terminal, or with standard input, output and error; and again when the command
+    /// has ended. Closing the connection kills it.
+    Exec {
+        argv: Vec<String>,
+        tty: bool,
+        variables: Variables,
+    },
+    Usage,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ending {
+    pub signal: Signal,
+    /// After this, SIGKILL.
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    Signal(Signal),
+    /// Answered when the new process runs.
+    Restart(Ending),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Exited(Exit),
+    Usage(Usage),
+    Refused(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    Code {
+        code: i32,
+        oom_killed: bool,
+    },
+    Signal {
+        signal: i32,
+        oom_killed: bool,
+    },
+    /// There is no status: the process could not be started, or its supervisor was lost.
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Message<T> {
+    version: u32,
+    body: T,
+}
+
+const MOST_FDS: usize = 3;
+
+/// Keeps message boundaries, and never blocks.
+pub fn socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?)
+}
+
+pub fn send(socket: impl AsFd, body: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    let bytes = serde_json::to_vec(&Message { version: VERSION, body })?;
+    sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// `None` when the other side has closed the connection.
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let length = match recv(&socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC) {
+        Ok((_, 0)) | Err(rustix::io::Errno::CONNRESET) => return Ok(None),
+        peeked => peeked?.1,
+    };
+    let mut bytes = vec![0; length];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let rights = control
+        .drain()
+        .filter_map(|part| if let RecvAncillaryMessage::ScmRights(fds) = part { Some(fds) } else { None });
+    let fds = rights.flatten().collect();
+
+    // The parser's own message could quote a token.
+    let garbled = |_| io::Error::other("a message between plugin and supervisor is not understood");
+    match serde_json::from_slice::<Message<serde::de::IgnoredAny>>(&bytes).map_err(garbled)?.version {
+        VERSION => Ok(Some((serde_json::from_slice::<Message<T>>(&bytes).map_err(garbled)?.body, fds))),
+        other => Err(io::Error::other(format!(
+            "supervisor protocol {other} met {VERSION}; install the later release again"
+        ))),
+    }
+}

@@ -1,0 +1,42 @@
+//! The variables that a task's process starts with.
+
+use wildmatch::WildMatch;
+
+use crate::sandbox::{Isolation, Plan};
+use crate::secrets::{TOKEN_FILE, TOKEN_VARIABLES};
+use crate::supervisor::Variables;
+
+/// What Nomad keeps from a task that has a root of its own, although programs count on it.
+const FROM_AGENT: [&str; 4] = ["LANG", "TZ", "CONSUL_HTTP_ADDR", "CONSUL_HTTP_SSL"];
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/run/current-system/sw/bin";
+
+/// `token` has the variables for a token that we keep, which may be none.
+pub fn complete(mut env: Variables, plan: &Plan, token: Option<Variables>, denied: &[String]) -> Variables {
+    let agents = |name: &str| std::env::var(name).ok();
+    let home = plan.home.to_string_lossy().into_owned();
+    let tmp = if plan.isolation == Isolation::Full { "/tmp".into() } else { format!("{home}/tmp") };
+    let user = &plan.user.name;
+    for (name, value) in [("HOME", &home), ("TMPDIR", &tmp), ("USER", user), ("LOGNAME", user)] {
+        // The job's own choice stands, but the agent's values do not fit the task.
+        if env.get(name).is_none_or(|present| Some(present) == agents(name).as_ref()) {
+            env.insert(name.into(), value.clone());
+        }
+    }
+    env.entry("PATH".into()).or_insert_with(|| PATH.into());
+    for (name, value) in FROM_AGENT.into_iter().filter_map(|name| Some((name, agents(name)?))) {
+        env.entry(name.into()).or_insert(value);
+    }
+    if let Some(variables) = token {
+        env.retain(|name, _| !TOKEN_VARIABLES.contains(&name.as_str()));
+        env.extend(variables);
+        let file = if plan.isolation == Isolation::Full {
+            format!("/{TOKEN_FILE}")
+        } else {
+            format!("{home}/{TOKEN_FILE}")
+        };
+        env.insert("CONSUL_HTTP_TOKEN_FILE".into(), file);
+    }
+    let denied: Vec<_> = denied.iter().map(|pattern| WildMatch::new(pattern.trim())).collect();
+    env.retain(|name, _| !denied.iter().any(|pattern| pattern.matches(name)));
+    env
+}

@@ -1,0 +1,44 @@
+//! Messages for `nomad alloc status`. They wait here while the agent is away.
+
+use std::time::SystemTime;
+
+use tokio::sync::{Mutex, mpsc};
+use tracing::info;
+
+const MOST_WAITING: usize = 4096;
+
+pub struct Event {
+    pub alloc_id: String,
+    pub task: String,
+    pub time: SystemTime,
+    pub message: String,
+}
+
+pub struct Events {
+    sender: mpsc::Sender<Event>,
+    receiver: Mutex<mpsc::Receiver<Event>>,
+}
+
+impl Default for Events {
+    fn default() -> Self {
+        let (sender, receiver) = mpsc::channel(MOST_WAITING);
+        Self { sender, receiver: receiver.into() }
+    }
+}
+
+impl Events {
+    pub fn emit(&self, alloc_id: &str, task: &str, message: impl Into<String>) {
+        let message = message.into();
+        info!(alloc_id, task, "{message}");
+        let _ = self.sender.try_send(Event {
+            alloc_id: alloc_id.into(),
+            task: task.into(),
+            time: SystemTime::now(),
+            message,
+        });
+    }
+
+    pub async fn next(&self) -> Event {
+        self.receiver.lock().await.recv().await.expect("we hold a sender")
+    }
+}

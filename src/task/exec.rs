@@ -1,0 +1,141 @@
+//! A command that runs inside a task: for `nomad alloc exec`, a script check or a `change_script`.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::termios::{Winsize, tcsetwinsize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::link::{Connection, Link};
+use crate::supervisor::{Exit, Reply, Request, Variables};
+
+const CHUNK: usize = 64 * 1024;
+/// As much of a script's output as Nomad's own drivers keep.
+const KEPT_OUTPUT: usize = 4096;
+
+/// Dropping it kills the command and everything in its session.
+pub struct Session {
+    connection: Connection,
+    input: Option<Stream>,
+    /// Standard output and error, until each ends. A terminal has only the first.
+    outputs: [Option<Stream>; 2],
+    exit: Option<Exit>,
+}
+
+/// A pipe or a terminal.
+#[derive(Clone)]
+pub struct Stream(Arc<AsyncFd<OwnedFd>>);
+
+pub enum Output {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// Comes last.
+    Exit(Exit),
+}
+
+impl Session {
+    pub(super) async fn open(
+        link: &Link,
+        argv: Vec<String>,
+        tty: bool,
+        variables: Variables,
+    ) -> Result<Self> {
+        let ended = "the task is not running";
+        let connection = link.send(&Request::Exec { argv, tty, variables })?.context(ended)?;
+        let (_, ends) = connection.next().await?.context(ended)?;
+        let (input, outputs) = match &ends.into_iter().map(Stream::new).collect::<io::Result<Vec<_>>>()?[..] {
+            [terminal] => (terminal.clone(), [Some(terminal.clone()), None]),
+            [stdin, stdout, stderr] => (stdin.clone(), [Some(stdout.clone()), Some(stderr.clone())]),
+            _ => bail!("the plugin has too many open files"),
+        };
+        Ok(Self { connection, input: Some(input), outputs, exit: None })
+    }
+
+    pub fn take_input(&mut self) -> Option<Stream> {
+        self.input.take()
+    }
+
+    pub async fn next(&mut self) -> Result<Output> {
+        loop {
+            let is_over = self.exit.is_some();
+            let read = async |index: usize| match &self.outputs[index] {
+                Some(stream) => stream.read(is_over).await,
+                None => std::future::pending().await,
+            };
+            if let (Some(exit), [None, None]) = (&self.exit, &self.outputs) {
+                return Ok(Output::Exit(exit.clone()));
+            }
+            let (index, data) = tokio::select! {
+                data = read(0) => (0, data),
+                data = read(1) => (1, data),
+                reply = self.connection.next(), if !is_over => {
+                    let Some((Reply::Exited(exit), _)) = reply? else { bail!("the task has ended") };
+                    self.exit = Some(exit);
+                    continue;
+                }
+            };
+            match (index, data) {
+                (_, None) => self.outputs[index] = None,
+                (0, Some(data)) => return Ok(Output::Stdout(data)),
+                (_, Some(data)) => return Ok(Output::Stderr(data)),
+            }
+        }
+    }
+
+    /// Runs to the end with no input, and returns the last of both outputs.
+    pub async fn finish(mut self, timeout: Duration) -> Result<(Exit, Vec<u8>)> {
+        self.input = None;
+        let mut output = Vec::new();
+        let run = async {
+            loop {
+                match self.next().await? {
+                    Output::Stdout(data) | Output::Stderr(data) => output.extend(data),
+                    Output::Exit(exit) => return anyhow::Ok(exit),
+                }
+                output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+            }
+        };
+        let exit = tokio::time::timeout(timeout, run).await.ok();
+        Ok((exit.with_context(|| format!("it was killed at its timeout of {timeout:?}"))??, output))
+    }
+}
+
+impl Stream {
+    fn new(fd: OwnedFd) -> io::Result<Self> {
+        fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+        Ok(Self(Arc::new(crate::sys::async_fd(fd)?)))
+    }
+
+    /// `None` at the end. Once the command `is_over` we do not wait: a daemon it left may hold the other end.
+    async fn read(&self, is_over: bool) -> Option<Vec<u8>> {
+        let read = |fd: &OwnedFd| {
+            let mut data = Vec::with_capacity(CHUNK);
+            rustix::io::read(fd, rustix::buffer::spare_capacity(&mut data))?;
+            Ok(data)
+        };
+        let data =
+            if is_over { read(self.0.get_ref()) } else { self.0.async_io(Interest::READABLE, read).await };
+        data.ok().filter(|data| !data.is_empty())
+    }
+
+    pub async fn write(&self, mut data: &[u8]) -> io::Result<()> {
+        while !data.is_empty() {
+            data =
+                &data[self.0.async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, data)?)).await?..];
+        }
+        Ok(())
+    }
+
+    /// Does nothing to a pipe.
+    pub fn resize(&self, rows: u16, columns: u16) {
+        let _ = tcsetwinsize(
+            self.0.get_ref(),
+            Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
+        );
+    }
+}

@@ -1,0 +1,44 @@
+//! A task as Nomad describes it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crate::config::TaskOptions;
+use crate::consul::Owner;
+use crate::sandbox::{Dns, Limits, Volume};
+use crate::secrets::TaskDir;
+use crate::supervisor::Variables;
+
+pub struct Spec {
+    /// New for each start: `<allocation>/<task>/<random>`.
+    pub id: String,
+    pub owner: Owner,
+    pub dir: TaskDir,
+    pub options: TaskOptions,
+    pub env: Variables,
+    pub user: String,
+    pub has_logs: bool,
+    pub limits: Limits,
+    pub cpuset_cgroup: PathBuf,
+    pub network: Option<PathBuf>,
+    pub dns: Option<Dns>,
+    pub volumes: Vec<Volume>,
+    /// By label.
+    pub ports: BTreeMap<String, Port>,
+}
+
+pub struct Port {
+    pub address: String,
+    pub number: u16,
+}
+
+/// A file name for one run of a task. The task's name is left out, as it can be any text.
+pub fn run_key(id: &str) -> String {
+    let (alloc, run) = (id.split('/').next(), id.rsplit('/').next());
+    [alloc, Some("-"), run]
+        .into_iter()
+        .flatten()
+        .flat_map(str::chars)
+        .filter(|c| c.is_ascii_alphanumeric() || *c == '-')
+        .collect()
+}

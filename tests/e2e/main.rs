@@ -1,0 +1,7 @@
+//! The plugin under real Nomad, Consul and Docker. Each test has a cluster of its own, in namespaces
+//! of its own, so it needs root. `scripts/test` installs the peers.
+
+#[macro_use]
+mod support;
+
+mod tokens;

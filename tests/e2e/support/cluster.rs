@@ -1,0 +1,278 @@
+//! A cluster from `scripts/cluster`.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::Path;
+
+use super::*;
+
+/// On the tmpfs that `scripts/isolate` mounts.
+pub const DIR: &str = "/run/c";
+
+/// A cluster that has not been started, and so can be configured.
+pub struct Setup(());
+
+pub struct Cluster {
+    pub consul: Consul,
+}
+
+impl Setup {
+    pub(super) fn new() -> Self {
+        Self(()).file("nomad.d/trace.hcl", "log_level = \"trace\"")
+    }
+
+    pub fn file(self, path: &str, content: &str) -> Self {
+        let path = Path::new(DIR).join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+        self
+    }
+
+    pub fn plugin(self, options: &str) -> Self {
+        self.file("nomad.d/keeper.hcl", &format!("plugin \"nomad-driver-keeper\" {{\nconfig {{\nstate_dir = \"{DIR}/keeper\"\n{options}\n}}\n}}"))
+    }
+
+    /// Spares a test with many tasks a logmon for each.
+    pub fn crowded(self) -> Self {
+        self.plugin("log_collection = \"driver\"").file("nomad.d/trace.hcl", "log_level = \"debug\"")
+    }
+
+    /// With no agent running yet.
+    pub fn empty(self) -> Cluster {
+        shell(&format!("{} env {DIR}", project("scripts/cluster")));
+        let root_token = fs::read_to_string(format!("{DIR}/root-token")).unwrap().trim().into();
+        Cluster { consul: Consul { address: "127.0.0.1".into(), root_token } }
+    }
+
+    pub fn start(self) -> Cluster {
+        let cluster = self.empty();
+        cluster.script("up", &[]);
+        cluster
+    }
+
+    /// The server moves to 127.0.0.2, and Nomad and the plugin talk to a client agent.
+    pub fn start_with_consul_client(self) -> Cluster {
+        let setup = self.file("consul-server.address", "127.0.0.2");
+        let cluster = setup
+            .file("consul.d/client.hcl", "server = false\nbootstrap = false\nretry_join = [\"127.0.0.2\"]")
+            .empty();
+        cluster.start("consul-server");
+        cluster.script("up", &[]);
+        cluster
+    }
+}
+
+impl Cluster {
+    /// For changes that an agent reads at its next start.
+    pub fn setup(&self) -> Setup {
+        Setup(())
+    }
+
+    pub fn path(&self, path: &str) -> String {
+        format!("{DIR}/{path}")
+    }
+
+    #[track_caller]
+    pub fn script(&self, command: &str, args: &[&str]) {
+        run(Command::new(project("scripts/cluster")).args([command, DIR]).args(args));
+    }
+
+    #[track_caller]
+    pub fn start(&self, agent: &str) {
+        self.script("start", &[agent]);
+    }
+
+    #[track_caller]
+    pub fn stop(&self, agent: &str, signal: &str) {
+        self.script("stop", &[agent, signal]);
+    }
+
+    pub fn pid(&self, agent: &str) -> u32 {
+        fs::read_to_string(self.path(&format!("{agent}.pid"))).unwrap().trim().parse().unwrap()
+    }
+
+    pub fn consul_at(&self, address: &str) -> Consul {
+        Consul { address: address.into(), ..self.consul.clone() }
+    }
+
+    /// An auth method like the usual one, with these fields changed.
+    pub fn auth_method(&self, name: &str, changes: Json) {
+        self.script("trust", &["consul", name, &changes.to_string()]);
+    }
+
+    fn nomad_token(&self) -> String {
+        fs::read_to_string(self.path("nomad-token")).unwrap_or_default().trim().into()
+    }
+
+    pub fn try_nomad(&self, method: &str, path: &str, body: Json) -> Result<Json, String> {
+        let request = http().request(method.parse().unwrap(), format!("http://127.0.0.1:4646/v1/{path}"));
+        let request = if body.is_null() { request } else { request.json(&body) };
+        let reply =
+            request.header("X-Nomad-Token", self.nomad_token()).send().map_err(|error| error.to_string())?;
+        if reply.status().is_success() {
+            Ok(reply.json().unwrap_or_default())
+        } else {
+            Err(reply.text().unwrap_or_default())
+        }
+    }
+
+    #[track_caller]
+    pub fn nomad(&self, method: &str, path: &str, body: Json) -> Json {
+        self.try_nomad(method, path, body).unwrap_or_else(|error| panic!("{method} {path}: {error}"))
+    }
+
+    /// `nomad`, `consul` or `nomad-driver-keeper`, as an operator of this cluster runs it.
+    pub fn cli(&self, program: &str) -> Command {
+        let installed =
+            std::env::var(format!("{}_BIN", program.trim_start_matches("nomad-driver-").to_uppercase()));
+        let mut command = Command::new(installed.unwrap_or(program.into()));
+        let dirs = ["NOMAD_BIN", "CONSUL_BIN"]
+            .map(|name| Path::new(&std::env::var(name).unwrap()).parent().unwrap().display().to_string());
+        command
+            .env_clear()
+            .env("PATH", format!("{}:{}", dirs.join(":"), std::env::var("PATH").unwrap()))
+            .env("CHECKPOINT_DISABLE", "1");
+        command.env("NOMAD_TOKEN", self.nomad_token()).env("CONSUL_HTTP_TOKEN", &self.consul.root_token);
+        command.env("KEEPER_STATE_DIR", self.path("keeper"));
+        command
+    }
+
+    /// Whether it succeeded, and all that it printed.
+    pub fn keeper(&self, args: &[&str]) -> (bool, String) {
+        let output = feed(self.cli("nomad-driver-keeper").args(args), b"");
+        (output.status.success(), text(&output))
+    }
+
+    /// Null while no plugin answers.
+    pub fn status(&self) -> Json {
+        serde_json::from_str(&self.keeper(&["status", "--json"]).1).unwrap_or_default()
+    }
+
+    /// Returns the job's id.
+    #[track_caller]
+    pub fn submit(&self, hcl: &str) -> String {
+        let job = self.nomad("POST", "jobs/parse", json!({"JobHCL": hcl, "Canonicalize": true}));
+        self.nomad("POST", "jobs", json!({"Job": job}));
+        string(&job["ID"])
+    }
+
+    /// Waits for this many, and gives them in the order of their names.
+    #[track_caller]
+    pub fn allocs(&self, job: &str, count: usize) -> Vec<Alloc<'_>> {
+        let list = || {
+            let all = self.try_nomad("GET", "allocations", Json::Null).unwrap_or_default();
+            let ours = items(&all).filter(|alloc| alloc["JobID"] == job && alloc["DesiredStatus"] == "run");
+            ours.map(|alloc| (string(&alloc["Name"]), string(&alloc["ID"])))
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        watch(list, |found| found.len() >= count)
+            .into_iter()
+            .map(|(_, id)| Alloc { id, cluster: self })
+            .collect()
+    }
+
+    /// A job of one group.
+    #[track_caller]
+    pub fn run_group(&self, name: &str, more: &str, tasks: &[Task]) -> Alloc<'_> {
+        self.allocs(&self.submit(&job(name, &[group("g", more, tasks)])), 1).remove(0)
+    }
+
+    #[track_caller]
+    pub fn run(&self, name: &str, tasks: &[Task]) -> Alloc<'_> {
+        self.run_group(name, "", tasks)
+    }
+
+    /// Waits for each copy of the task to print a line.
+    #[track_caller]
+    pub fn run_many(&self, name: &str, count: usize, task: Task) -> Vec<Alloc<'_>> {
+        let allocs =
+            self.allocs(&self.submit(&job(name, &[group("g", &format!("count = {count}"), &[task])])), count);
+        allocs.iter().for_each(|alloc| _ = alloc.await_lines("t", 1));
+        allocs
+    }
+
+    pub fn stop_job(&self, job: &str) {
+        self.nomad("DELETE", &format!("job/{job}"), Json::Null);
+    }
+
+    pub fn node(&self) -> Json {
+        let id = string(&self.nomad("GET", "agent/self", Json::Null)["stats"]["client"]["node_id"]);
+        self.nomad("GET", &format!("node/{id}"), Json::Null)
+    }
+
+    pub fn attribute(&self, name: &str) -> String {
+        string(&self.node()["Attributes"][format!("driver.keeper.{name}")])
+    }
+
+    #[track_caller]
+    pub fn plugin_pid(&self) -> u32 {
+        watch(|| processes(|line| line == self.path("plugins/nomad-driver-keeper")), |pids| pids.len() == 1)
+            [0]
+    }
+
+    /// Returns when its successor is at work.
+    pub fn kill_plugin(&self) {
+        let old = self.plugin_pid();
+        kill("KILL", old);
+        until(|| self.plugin_pid() != old && !self.status().is_null());
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("nomad.log")).unwrap_or_default()).into()
+    }
+
+    /// Nothing is left of stopped tasks, at Consul or on disk.
+    #[track_caller]
+    pub fn await_clean(&self) {
+        until_eq(|| self.consul.our_tokens(), vec![]);
+        until_eq(
+            || shell(&format!("find {DIR}/keeper/tasks {DIR}/keeper/tokens -mindepth 1 2>&1 || true")),
+            String::new(),
+        );
+    }
+
+    /// Every secret that a server has ever stored, from its Raft log.
+    fn secrets(&self) -> HashSet<String> {
+        let stores = shell(&format!("find {DIR}/consul* -type f -path '*/raft/*' 2>/dev/null || true"));
+        let logs = stores
+            .lines()
+            .map(|store| String::from_utf8_lossy(&fs::read(store).unwrap_or_default()).into_owned());
+        logs.flat_map(|log| {
+            Vec::from_iter(
+                log.split("SecretID")
+                    .skip(1)
+                    .filter_map(|rest| uuids(rest.get(..44)?).next().map(Into::into)),
+            )
+        })
+        .collect()
+    }
+}
+
+fn uuids(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_hexdigit() && c != '-')
+        .filter_map(|word| word.get(word.len().checked_sub(36)?..))
+}
+
+/// Every test ends by looking for secrets in the agent's log, which holds the plugin's, and in all events.
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let log = self.log();
+        if std::thread::panicking() {
+            let telling = |line: &&str| {
+                ["[WARN]", "[ERROR]", "nomad-driver-keeper:", "Task event"]
+                    .iter()
+                    .any(|mark| line.contains(mark))
+            };
+            let lines: Vec<_> = log.lines().filter(telling).collect();
+            return lines[lines.len().saturating_sub(50)..].iter().for_each(|line| eprintln!("{line:.420}"));
+        }
+        let seen = format!("{log}{:?}{}", self.try_nomad("GET", "allocations", Json::Null), self.status());
+        let secrets = self.secrets();
+        assert!(
+            !secrets.is_empty() || !Path::new(&self.path("consul.pid")).exists(),
+            "found no secret to look for"
+        );
+        assert_eq!(uuids(&seen).find(|word| secrets.contains(*word)), None, "a token was logged");
+        assert_eq!(seen.lines().find(|line| line.contains("eyJhbGci")), None, "a JWT was logged");
+    }
+}

@@ -1,0 +1,159 @@
+mod alloc;
+mod cluster;
+mod consul;
+mod job;
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+pub use alloc::Alloc;
+pub use cluster::{Cluster, Setup};
+pub use consul::Consul;
+pub use job::{IDENTITY, Task, group, job};
+pub use serde_json::{Value as Json, json};
+
+pub const KEEPER: &str = env!("CARGO_BIN_EXE_nomad-driver-keeper");
+const INSIDE: &str = "KEEPER_TEST_IS_ISOLATED";
+/// Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(150);
+
+/// Declares a test that takes a [`Setup`]: one for each Nomad version named, or one on the default Nomad.
+macro_rules! e2e {
+    (fn $name:ident($setup:ident) $body:block) => {
+        #[test]
+        fn $name() {
+            crate::support::isolated(None, |$setup| $body);
+        }
+    };
+    (on [$($version:ident),+] fn $name:ident($setup:ident) $body:block) => {
+        mod $name {
+            use super::*;
+
+            fn run($setup: Setup) $body
+            $(
+                #[test]
+                fn $version() {
+                    crate::support::isolated(Some(stringify!($version)), run);
+                }
+            )+
+        }
+    };
+}
+
+/// Runs the calling test again, under `scripts/isolate`.
+pub fn isolated(version: Option<&str>, test: impl FnOnce(Setup)) {
+    if std::env::var_os(INSIDE).is_some() {
+        return test(Setup::new());
+    }
+    let version = version.map(|name| name.trim_start_matches('v').replace('_', "."));
+    let name = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(project("scripts/isolate"));
+    command.arg(std::env::current_exe().unwrap()).args([&name, "--exact", "--nocapture"]);
+    command.env(INSIDE, "1").env("KEEPER_BIN", KEEPER).env("CONSUL_BIN", peer(&["consul"]));
+    command.env("NOMAD_BIN", peer(&["nomad", version.as_deref().unwrap_or_default()])).env("TMPDIR", "/run");
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success() && text(&output).contains("1 passed"), "{}", text(&output));
+}
+
+pub fn project(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn peer(args: &[&str]) -> String {
+    run(Command::new(project("scripts/peers")).args(args))
+}
+
+pub fn text(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into()
+}
+
+/// The output of a command that must succeed.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", text(&output));
+    String::from_utf8_lossy(&output.stdout).trim().into()
+}
+
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    run(Command::new("bash").args(["-euc", script]))
+}
+
+pub fn feed(command: &mut Command, input: &[u8]) -> Output {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    })
+}
+
+/// Looks until `is_awaited` holds for what it sees, and returns that.
+#[track_caller]
+pub fn watch<T: Debug>(mut look: impl FnMut() -> T, is_awaited: impl Fn(&T) -> bool) -> T {
+    let began = Instant::now();
+    loop {
+        let seen = look();
+        if is_awaited(&seen) {
+            return seen;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting; last seen: {seen:#?}");
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(300)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn until(holds: impl FnMut() -> bool) {
+    watch(holds, |holds| *holds);
+}
+
+#[track_caller]
+pub fn until_eq<T: Debug + PartialEq>(look: impl FnMut() -> T, expected: T) {
+    watch(look, |seen| *seen == expected);
+}
+
+#[track_caller]
+pub fn until_some<T: Debug>(look: impl FnMut() -> Option<T>) -> T {
+    watch(look, Option::is_some).unwrap()
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, fragment: &str) {
+    assert!(text.contains(fragment), "{fragment:?} is not in:\n{text}");
+}
+
+pub fn kill(signal: &str, pid: u32) {
+    shell(&format!("kill -s {signal} {pid}"));
+}
+
+/// The processes of this test's namespace whose arguments, joined by blanks, pass `is_wanted`.
+pub fn processes(is_wanted: impl Fn(&str) -> bool) -> Vec<u32> {
+    let pids = std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let arguments = |pid: &u32| {
+        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ")
+    };
+    pids.filter(|pid| is_wanted(arguments(pid).trim_end())).collect()
+}
+
+pub fn http() -> reqwest::blocking::Client {
+    static CLIENT: std::sync::OnceLock<reqwest::blocking::Client> = std::sync::OnceLock::new();
+    CLIENT
+        .get_or_init(|| reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap())
+        .clone()
+}
+
+pub fn items(list: &Json) -> impl Iterator<Item = &Json> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn string(value: &Json) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
