@@ -19,6 +19,8 @@ const CLEANUP_REFUSALS: u32 = 12;
 /// News from outside. It may arrive at any time, also while an action is under way.
 #[derive(Clone, Debug)]
 pub enum Command {
+    /// The process is to start with the [delivered](Machine::delivered) token, so it needs no notice of it.
+    Taken,
     Started,
     Stopping,
     Close,
@@ -132,6 +134,7 @@ impl Machine {
 
     pub fn command(&mut self, command: Command, now: Moment) {
         match command {
+            Command::Taken => self.release_predecessors(now),
             Command::Started if self.ledger.stage == Stage::Starting => {
                 self.ledger.stage = Stage::Running;
                 self.ledger.advertised = self.policy.has_services;
@@ -325,11 +328,16 @@ impl Machine {
         self.ledger.retiring.push(Retiring { held, logout_at: Some(Moment::AT_ONCE) });
     }
 
-    fn notified(&mut self, now: Moment) {
+    /// The task knows its current token.
+    fn release_predecessors(&mut self, now: Moment) {
         self.ledger.notice_at = None;
         for old in &mut self.ledger.retiring {
             old.logout_at.get_or_insert(now + self.policy.logout_delay);
         }
+    }
+
+    fn notified(&mut self, now: Moment) {
+        self.release_predecessors(now);
         self.reports.extend(self.ledger.last_change.map(|(_, reason)| Report::Replaced(reason)));
         self.retry.notify = Backoff::default();
         self.clear(Area::Notice);

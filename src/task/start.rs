@@ -239,10 +239,12 @@ async fn first_token(lease: &Lease) -> Result<Token, Fault> {
         Some(fault) if !fault.may_pass() => Some(Err(fault.clone())),
         _ => machine.delivered().cloned().map(Ok),
     });
-    tokio::time::timeout(LOGIN_PATIENCE, settled).await.unwrap_or_else(|_| {
+    let token = tokio::time::timeout(LOGIN_PATIENCE, settled).await.unwrap_or_else(|_| {
         let fault = lease.inspect(|machine| machine.fault().cloned());
         Err(fault.unwrap_or_else(|| Cause::Unreachable.because("Consul has not answered the login in 20 s")))
-    })
+    })?;
+    lease.command(Command::Taken);
+    Ok(token)
 }
 
 /// Artifacts and templates arrive without execute bits, and Nomad's own drivers add them.

@@ -17,7 +17,7 @@ pub use serde_json::{Value as Json, json};
 pub const KEEPER: &str = env!("CARGO_BIN_EXE_nomad-driver-keeper");
 const INSIDE: &str = "KEEPER_TEST_IS_ISOLATED";
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(100);
 
 /// Declares a test that takes a [`Setup`]: one for each Nomad version named, or one on the default Nomad.
 macro_rules! e2e {
@@ -31,11 +31,11 @@ macro_rules! e2e {
         mod $name {
             use super::*;
 
-            fn run($setup: Setup) $body
+            fn body($setup: Setup) $body
             $(
                 #[test]
                 fn $version() {
-                    crate::support::isolated(Some(stringify!($version)), run);
+                    crate::support::isolated(Some(stringify!($version)), body);
                 }
             )+
         }
