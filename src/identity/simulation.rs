@@ -162,7 +162,11 @@ impl World {
             self.enter(Stage::Running);
         }
         if self.chance(1000) {
-            let next = if self.stage == Stage::Running && self.random.bool() { Stage::Stopping } else { Stage::Closed };
+            let next = if self.stage == Stage::Running && self.random.bool() {
+                Stage::Stopping
+            } else {
+                Stage::Closed
+            };
             self.enter(next.max(self.stage));
         }
     }
@@ -225,12 +229,17 @@ impl World {
                 self.switching.extend(old.map(|old| (old, until)));
                 (self.may_repeat_notice, self.notices) = (false, self.notices + 1);
             }
-            Action::Register(token) if self.is_alive(&token.accessor) => self.catalog = Some(token.accessor.clone()),
+            Action::Register(token) if self.is_alive(&token.accessor) => {
+                self.catalog = Some(token.accessor.clone())
+            }
             Action::Register(_) => return Outcome::Failed(Cause::Unconfirmed.because("ACL not found")),
-            Action::Withdraw { token, .. } if !self.is_alive(&token.accessor) => return Outcome::TokenNotFound,
+            Action::Withdraw { token, .. } if !self.is_alive(&token.accessor) => {
+                return Outcome::TokenNotFound;
+            }
             Action::Withdraw { token, register_first } => {
                 // The agent removes the entry with the token that registered it, if that still lives.
-                let by = self.catalog.take().map(|by| if *register_first { token.accessor.clone() } else { by });
+                let by =
+                    self.catalog.take().map(|by| if *register_first { token.accessor.clone() } else { by });
                 self.catalog = by.filter(|by| !self.is_alive(by));
             }
             Action::Logout(token) => self.tokens.get_mut(&token.accessor).unwrap().is_deleted = true,
@@ -275,8 +284,12 @@ impl World {
         if self.stage == Stage::Running {
             self.run_for(CALM);
             // The calm may end in the middle of a renewal.
-            let is_settled = |world: &Self| world.known == world.file && world.is_alive(world.known.as_ref().unwrap());
-            assert!((0..15).any(|_| !self.run_for(SECOND) && is_settled(self)), "the task is left without a token");
+            let is_settled =
+                |world: &Self| world.known == world.file && world.is_alive(world.known.as_ref().unwrap());
+            assert!(
+                (0..15).any(|_| !self.run_for(SECOND) && is_settled(self)),
+                "the task is left without a token"
+            );
             assert_eq!(self.catalog.as_ref().is_some_and(|by| self.is_alive(by)), self.policy.has_services);
         }
         self.enter(Stage::Closed);

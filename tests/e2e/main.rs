@@ -4,4 +4,8 @@
 #[macro_use]
 mod support;
 
+mod faults;
+mod reach;
+mod recovery;
+mod soak;
 mod tokens;

@@ -6,9 +6,8 @@ use std::os::unix::fs::MetadataExt;
 
 use crate::support::*;
 
-e2e! {
-    on [v1_7_7, v1_9_7, v1_11_3]
-    fn each_task_has_its_own_token_and_none_is_left(setup) {
+e2e!(each_task_has_its_own_token_and_none_is_left, v1_7_7, v1_9_7, v1_11_3);
+fn each_task_has_its_own_token_and_none_is_left(setup: Setup) {
         let cluster = setup.start();
         let (consul, names) = (&cluster.consul, ["a", "b", "c"]);
         for name in names {
@@ -36,12 +35,10 @@ e2e! {
             cluster.stop_job("roles");
             cluster.await_clean();
         }
-    }
 }
 
-e2e! {
-    on [v1_7_7, v1_9_7, v1_11_3]
-    fn renewals_pass_in_silence_and_a_new_token_gives_one_notice(setup) {
+e2e!(renewals_pass_in_silence_and_a_new_token_gives_one_notice, v1_7_7, v1_9_7, v1_11_3);
+fn renewals_pass_in_silence_and_a_new_token_gives_one_notice(setup: Setup) {
         let cluster = setup.start();
         let script = r#"change_mode = "script"
             change_script {
@@ -59,10 +56,7 @@ e2e! {
         let noisy = Task::signalled("t").identity(&format!("{IDENTITY}\nchange_mode = \"signal\"\nchange_signal = \"SIGHUP\""));
         let noisy = cluster.run("noisy", &[noisy]);
 
-        let stamps = || names.map(|name| {
-            let file = fs::metadata(alloc.path(&format!("{name}/secrets/consul_token"))).unwrap();
-            (file.ino(), file.modified().unwrap())
-        });
+        let stamps = || names.map(|name| alloc.stamp(name));
         let mut lines = names.map(|name| alloc.await_lines(name, 1));
         let before = stamps();
         alloc.await_renewals("noop", 3);
@@ -89,17 +83,13 @@ e2e! {
         assert_eq!(names.map(|name| (alloc.events(name).len(), alloc.state(name)["Restarts"].as_u64())), [(1, Some(0)); 4]);
 
         // Each of Nomad's own signals arrives, and is explained once.
-        let signals = || cluster.log().lines().filter(|line| line.contains(&noisy.id) && line.contains("type=Signaling")).count();
+        let signals = || noisy.count_events("t", "type=Signaling");
         watch(|| (signals(), noisy.lines("t").len() - 1), |(sent, heard)| *sent >= 3 && sent == heard);
-        assert_eq!(cluster.log().matches("If identity \\\"consul\\\" has a change_mode, remove it").count()
-            + cluster.log().matches("If identity \"consul\" has a change_mode, remove it").count(), 1);
-        noisy.await_event("t", "has a change_mode, remove it");
-    }
+        assert_eq!(noisy.count_events("t", "has a change_mode, remove it"), 1);
 }
 
-e2e! {
-    on [v1_7_7, v1_9_7, v1_11_3]
-    fn a_mistake_fails_its_task_with_the_fix(setup) {
+e2e!(a_mistake_fails_its_task_with_the_fix, v1_7_7, v1_9_7, v1_11_3);
+fn a_mistake_fails_its_task_with_the_fix(setup: Setup) {
         let cluster = setup.start();
         let bystander = cluster.run("bystander", &[Task::signalled("t")]);
         let task = || Task::listener("t");
@@ -125,11 +115,10 @@ e2e! {
 
         let unkept = Task::listener("t").identity("name = \"consul_default\"\naud = [\"consul.io\"]");
         assert_says(&cluster.run("unkept", &[unkept]).await_event("t", "is not kept"), "file = true");
-    }
 }
 
-e2e! {
-    fn a_process_is_run_signalled_and_stopped_as_nomad_asks(setup) {
+e2e!(a_process_is_run_signalled_and_stopped_as_nomad_asks);
+fn a_process_is_run_signalled_and_stopped_as_nomad_asks(setup: Setup) {
         let cluster = setup.start();
         let artifact = Task::bare("t").anonymous().config("command = \"run.sh\"");
         let artifact = artifact.with("template {\ndestination = \"local/run.sh\"\ndata = \"#!/bin/sh\\necho out; echo err >/dev/stderr; exit 3\"\n}");
@@ -151,5 +140,4 @@ e2e! {
         assert_eq!(shell("stat -c '%a %U' /run/keeper-*.sock"), "600 root");
         assert_says(&cluster.keeper(&[]).1, "Usage:");
         assert_says(&cluster.log(), "[INFO]  client.driver_mgr.nomad-driver-keeper: keeper is ready");
-    }
 }

@@ -1,7 +1,9 @@
 //! One allocation, as Nomad and its files show it.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use super::*;
 
@@ -84,6 +86,29 @@ impl Alloc<'_> {
         self.events_of(task, "Driver")
     }
 
+    /// From the agent's log, as a task keeps only its last ten events.
+    pub fn count_events(&self, task: &str, fragment: &str) -> usize {
+        let marks = [&format!("Task event: alloc_id={} task={task} ", self.id), fragment];
+        self.cluster.log().lines().filter(|line| marks.iter().all(|mark| line.contains(mark))).count()
+    }
+
+    /// The SIGHUPs that a listener has had.
+    pub fn notices(&self, task: &str) -> usize {
+        self.log(task, "stdout").matches("hup ").count()
+    }
+
+    /// Changes whenever the token's file is written.
+    pub fn stamp(&self, task: &str) -> (u64, SystemTime) {
+        let file = fs::metadata(self.path(&format!("{task}/secrets/consul_token"))).unwrap();
+        (file.ino(), file.modified().unwrap())
+    }
+
+    #[track_caller]
+    pub fn supervisor(&self, task: &str) -> u32 {
+        let label = format!("nomad-driver-keeper supervise {:.8}/{task}", self.id);
+        watch(|| processes(|line| line == label), |pids| pids.len() == 1)[0]
+    }
+
     #[track_caller]
     pub fn await_event(&self, task: &str, fragment: &str) -> String {
         let events =
@@ -129,6 +154,11 @@ impl Alloc<'_> {
     /// Runs a script inside the task, and returns all that it printed.
     pub fn sh(&self, task: &str, script: &str) -> String {
         text(&feed(self.exec(task).args(["/bin/sh", "-c", script]), b"")).trim().into()
+    }
+
+    /// Holds only once Nomad has started or recovered the task.
+    pub fn runs_commands(&self, task: &str) -> bool {
+        self.sh(task, "echo yes") == "yes"
     }
 
     pub fn restart(&self, task: &str) {

@@ -37,6 +37,11 @@ impl Setup {
         self.plugin("log_collection = \"driver\"").file("nomad.d/trace.hcl", "log_level = \"debug\"")
     }
 
+    /// The plugin reaches Consul through a [`Proxy`].
+    pub fn proxied(self, consul_options: &str) -> Self {
+        self.plugin(&format!("consul {{\naddress = \"{}\"\n{consul_options}\n}}", proxy::ADDRESS))
+    }
+
     /// With no agent running yet.
     pub fn empty(self) -> Cluster {
         shell(&format!("{} env {DIR}", project("scripts/cluster")));
@@ -47,6 +52,30 @@ impl Setup {
     pub fn start(self) -> Cluster {
         let cluster = self.empty();
         cluster.script("up", &[]);
+        cluster
+    }
+
+    /// Consul also listens on port 8501, for clients with the certificate in `/run/tls`.
+    pub fn with_tls(self) -> Self {
+        shell(
+            "mkdir -p /run/tls/authorities && cd /run/tls
+            new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 \"$@\"; }
+            for ca in ca other-ca; do new -subj /CN=$ca -keyout $ca.key -out $ca.pem; done
+            new -subj /CN=consul.test -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \\
+              -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:consul.test,IP:127.0.0.1
+            cp ca.pem authorities",
+        );
+        let files = ["ca", "cert", "key"].map(|name| format!("{name}_file = \"/run/tls/{name}.pem\"\n")).concat();
+        self.file("consul.d/tls.hcl", &format!("{files}verify_incoming_https = true\nports {{ https = 8501 }}"))
+    }
+
+    /// Our Consul is dc2, with no auth method yet, and `consul-primary` at 127.0.0.2 is dc1.
+    pub fn start_as_secondary(self, replicates_tokens: bool) -> Cluster {
+        let cluster = self.file("consul-primary.address", "127.0.0.2").empty();
+        let token = &cluster.consul.root_token;
+        let acl = format!("acl {{\nenable_token_replication = {replicates_tokens}\ntokens {{ replication = {token:?} }}\n}}");
+        cluster.setup().file("consul.d/dc2.hcl", &format!("datacenter = \"dc2\"\nretry_join_wan = [\"127.0.0.2\"]\n{acl}"));
+        ["consul-primary", "consul", "nomad"].iter().for_each(|agent| cluster.start(agent));
         cluster
     }
 
@@ -102,6 +131,12 @@ impl Cluster {
 
     fn nomad_token(&self) -> String {
         fs::read_to_string(self.path("nomad-token")).unwrap_or_default().trim().into()
+    }
+
+    /// `nomad-keeper`, whose tokens live for the shortest time that Consul allows.
+    pub fn expiring_method(&self) -> &'static str {
+        self.auth_method("nomad-keeper", json!({"MaxTokenTTL": "1m"}));
+        "auth_method = \"nomad-keeper\""
     }
 
     pub fn try_nomad(&self, method: &str, path: &str, body: Json) -> Result<Json, String> {
@@ -212,9 +247,37 @@ impl Cluster {
 
     /// Returns when its successor is at work.
     pub fn kill_plugin(&self) {
-        let old = self.plugin_pid();
+        let old = self.freeze_plugin();
         kill("KILL", old);
         until(|| self.plugin_pid() != old && !self.status().is_null());
+    }
+
+    /// Stops the plugin in its tracks at a moment when no login is under way, and returns its PID. A kill
+    /// during a login would leak that token, which no client can prevent.
+    pub fn freeze_plugin(&self) -> u32 {
+        until_some(|| {
+            let pid = self.plugin_pid();
+            kill("STOP", pid);
+            // A request that it had sent has been served by the time that a later write of ours has.
+            self.consul.must("PUT", "kv/barrier", json!(1));
+            let records = shell(&format!("cat {DIR}/keeper/tokens/* 2>/dev/null || true"));
+            let is_safe = self.consul.our_tokens().iter().all(|accessor| records.contains(accessor));
+            if !is_safe {
+                kill("CONT", pid);
+            }
+            is_safe.then_some(pid)
+        })
+    }
+
+    pub fn install(&self, binary: &str) {
+        run(Command::new(binary).args(["install", "--plugin-dir", &self.path("plugins")]).args(["--state-dir", &self.path("keeper")]));
+    }
+
+    /// Returns when the plugin of the other release is at work.
+    pub fn switch_release(&self) {
+        let is_next = watch(|| self.status(), |status| !status.is_null())["version"] == NEXT_VERSION;
+        self.install(&if is_next { KEEPER.into() } else { next_release() });
+        watch(|| self.status()["version"].clone(), |version| !version.is_null() && (version == NEXT_VERSION) != is_next);
     }
 
     pub fn log(&self) -> String {
@@ -258,13 +321,11 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         let log = self.log();
         if std::thread::panicking() {
-            let telling = |line: &&str| {
-                ["[WARN]", "[ERROR]", "nomad-driver-keeper:", "Task event"]
-                    .iter()
-                    .any(|mark| line.contains(mark))
-            };
+            let kept = format!("{}/{}.log", env!("CARGO_TARGET_TMPDIR"), std::thread::current().name().unwrap());
+            let telling = |line: &&str| ["[ERROR]", "nomad-driver-keeper:"].iter().any(|mark| line.contains(mark));
             let lines: Vec<_> = log.lines().filter(telling).collect();
-            return lines[lines.len().saturating_sub(50)..].iter().for_each(|line| eprintln!("{line:.420}"));
+            lines[lines.len().saturating_sub(20)..].iter().for_each(|line| eprintln!("{line:.420}"));
+            return _ = fs::write(&kept, &log).map(|()| eprintln!("Nomad's log is {kept}"));
         }
         let seen = format!("{log}{:?}{}", self.try_nomad("GET", "allocations", Json::Null), self.status());
         let secrets = self.secrets();

@@ -30,8 +30,12 @@ impl Task {
         }
     }
 
+    pub fn program(name: &str, command: &str, args: &[&str]) -> Self {
+        Self::bare(name).config(&format!("command = {command:?}\nargs = {args:?}"))
+    }
+
     pub fn script(name: &str, script: &str) -> Self {
-        Self::bare(name).config(&format!("command = \"/bin/sh\"\nargs = [\"-c\", {script:?}]"))
+        Self::program(name, "/bin/sh", &["-c", script])
     }
 
     pub fn listener(name: &str) -> Self {

@@ -2,6 +2,7 @@ mod alloc;
 mod cluster;
 mod consul;
 mod job;
+mod proxy;
 
 use std::fmt::Debug;
 use std::io::Write;
@@ -12,49 +13,49 @@ pub use alloc::Alloc;
 pub use cluster::{Cluster, Setup};
 pub use consul::Consul;
 pub use job::{IDENTITY, Task, group, job};
+pub use proxy::{Proxy, Reply, Request};
 pub use serde_json::{Value as Json, json};
 
 pub const KEEPER: &str = env!("CARGO_BIN_EXE_nomad-driver-keeper");
+pub const NEXT_VERSION: &str = "99.0.0";
 const INSIDE: &str = "KEEPER_TEST_IS_ISOLATED";
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(100);
+const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Declares a test that takes a [`Setup`]: one for each Nomad version named, or one on the default Nomad.
+/// Makes tests of a function that takes a [`Setup`]: one for each Nomad version named, or one on the default Nomad.
 macro_rules! e2e {
-    (fn $name:ident($setup:ident) $body:block) => {
-        #[test]
-        fn $name() {
-            crate::support::isolated(None, |$setup| $body);
-        }
+    ($name:ident) => {
+        e2e!($name, default);
     };
-    (on [$($version:ident),+] fn $name:ident($setup:ident) $body:block) => {
-        mod $name {
-            use super::*;
-
-            fn body($setup: Setup) $body
-            $(
-                #[test]
-                fn $version() {
-                    crate::support::isolated(Some(stringify!($version)), body);
-                }
-            )+
-        }
+    ($name:ident, $($version:ident),+) => {
+        mod $name {$(
+            #[test]
+            fn $version() {
+                crate::support::isolated(stringify!($version), super::$name);
+            }
+        )+}
     };
 }
 
 /// Runs the calling test again, under `scripts/isolate`.
-pub fn isolated(version: Option<&str>, test: impl FnOnce(Setup)) {
+pub fn isolated(version: &str, test: impl FnOnce(Setup)) {
     if std::env::var_os(INSIDE).is_some() {
         return test(Setup::new());
     }
-    let version = version.map(|name| name.trim_start_matches('v').replace('_', "."));
+    let version = version.strip_prefix('v').unwrap_or_default().replace('_', ".");
     let name = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(project("scripts/isolate"));
     command.arg(std::env::current_exe().unwrap()).args([&name, "--exact", "--nocapture"]);
     command.env(INSIDE, "1").env("KEEPER_BIN", KEEPER).env("CONSUL_BIN", peer(&["consul"]));
-    command.env("NOMAD_BIN", peer(&["nomad", version.as_deref().unwrap_or_default()])).env("TMPDIR", "/run");
+    command.env("NOMAD_BIN", peer(&["nomad", &version])).env("TMPDIR", "/run");
     let output = command.stdin(Stdio::null()).output().unwrap();
-    assert!(output.status.success() && text(&output).contains("1 passed"), "{}", text(&output));
+    print!("{}", text(&output));
+    assert!(output.status.success() && text(&output).contains("1 passed"));
+}
+
+/// The same source, built as [`NEXT_VERSION`].
+pub fn next_release() -> String {
+    std::env::var("KEEPER_NEXT_BIN").expect("run scripts/test, which builds a second release")
 }
 
 pub fn project(path: &str) -> String {
@@ -146,7 +147,7 @@ pub fn processes(is_wanted: impl Fn(&str) -> bool) -> Vec<u32> {
 pub fn http() -> reqwest::blocking::Client {
     static CLIENT: std::sync::OnceLock<reqwest::blocking::Client> = std::sync::OnceLock::new();
     CLIENT
-        .get_or_init(|| reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap())
+        .get_or_init(|| reqwest::blocking::Client::builder().no_proxy().timeout(PATIENCE).tls_certs_only([]).build().unwrap())
         .clone()
 }
 

@@ -1,0 +1,190 @@
+//! Tasks never notice that the plugin or the agent went away.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::*;
+
+const COUNTER: &str = "trap 'echo hup >&2' HUP; n=0; while :; do echo $n; n=$((n + 1)); sleep 0.5 & wait; done";
+
+e2e!(tasks_outlive_upgrades_and_crashes, v1_7_7, v1_11_3);
+fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
+    let cluster = setup.start();
+    let counter = || Task::script("t", COUNTER).on_hup("").lasting();
+    let mut allocs = cluster.run_many("ours", 10, counter());
+    allocs.extend(cluster.run_many("both", 10, counter().consul_default().lasting()));
+    allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
+    let victim = cluster.run("victim", &[Task::signalled("t").lasting()]);
+    victim.await_state("t", "running");
+    let pids = || Vec::from_iter(allocs.iter().map(|alloc| shell(&format!("cat /proc/{0}/task/{0}/children", alloc.supervisor("t")))));
+    let tokens = || Vec::from_iter(allocs.iter().map(|alloc| alloc.token("t")));
+    let before = (pids(), tokens());
+
+    let restart_agent = |signal| {
+        cluster.stop("nomad", signal);
+        cluster.start("nomad");
+    };
+    let upheavals: [&(dyn Fn() + Sync); 5] = [
+        &|| cluster.switch_release(),
+        &|| cluster.switch_release(),
+        &|| cluster.kill_plugin(),
+        &|| restart_agent("INT"),
+        &|| restart_agent("KILL"),
+    ];
+    for (round, upheaval) in upheavals.into_iter().enumerate() {
+        let (plugin, old) = (cluster.plugin_pid(), victim.token("t"));
+        let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").lasting()])]);
+        let newcomer = cluster.nomad("POST", "jobs/parse", json!({"JobHCL": newcomer, "Canonicalize": true}));
+        std::thread::scope(|scope| {
+            let switch = scope.spawn(upheaval);
+            until(|| switch.is_finished() || cluster.status().is_null() || !fs::exists(format!("/proc/{plugin}")).unwrap());
+            cluster.consul.revoke(&old);
+            until(|| cluster.try_nomad("POST", "jobs", json!({"Job": newcomer})).is_ok());
+        });
+        assert_eq!(cluster.plugin_pid() == plugin, round == 4, "only a killed agent leaves the plugin running");
+        if round < 2 {
+            until_eq(|| cluster.attribute("version") == NEXT_VERSION, round == 0);
+        }
+        let newcomer = cluster.allocs(&format!("new{round}"), 1).remove(0);
+        newcomer.await_state("t", "running");
+        assert_eq!(newcomer.await_lines("t", 1).len(), 1);
+        assert_eq!(cluster.consul.owner(&victim.next_token("t", &old)), "t");
+        until_eq(|| victim.notices("t"), round + 1);
+        // An exec gets through only once Nomad has recovered the task, and so has overwritten its file.
+        allocs.iter().for_each(|alloc| until(|| alloc.count_events("t", "Terminated") == 0 && alloc.runs_commands("t")));
+        until_eq(|| (pids(), tokens()), before.clone());
+    }
+    for alloc in &allocs {
+        let lines = alloc.await_lines("t", alloc.lines("t").len() + 1);
+        assert_eq!(lines, Vec::from_iter((0..lines.len()).map(|n| n.to_string())));
+        assert_eq!((alloc.log("t", "stderr"), alloc.events("t"), alloc.state("t")["Restarts"].as_u64()), (String::new(), vec![], Some(0)));
+    }
+    assert_eq!((victim.notices("t"), cluster.consul.our_tokens().len()), (5, 26));
+}
+
+e2e!(a_bad_binary_or_bad_state_costs_no_other_task, v1_7_7, v1_11_3);
+fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
+    let cluster = setup.start();
+    let [sound, damaged] = ["sound", "damaged"].map(|job| cluster.run(job, &[Task::signalled("t")]));
+    [&sound, &damaged].iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
+    let (plugin, installed, whole) = (cluster.plugin_pid(), cluster.path("plugins/nomad-driver-keeper"), fs::read(KEEPER).unwrap());
+    let refuses = |content: &[u8], reason| {
+        fs::write(cluster.path("draft"), content).unwrap();
+        shell(&format!("chmod +x {0} && mv {0} {installed}", cluster.path("draft")));
+        watch(|| string(&cluster.status()["upgrade_refused"]), |refusal| refusal.contains(reason));
+        assert_eq!(cluster.plugin_pid(), plugin);
+    };
+    refuses(&whole[..whole.len() - 100], "it is cut short");
+    refuses(&fs::read("/bin/true").unwrap(), "it is not nomad-driver-keeper");
+
+    let too_new = cluster.path("keeper/tokens/later.json");
+    fs::write(&too_new, r#"{"format":2,"record":{}}"#).unwrap();
+    refuses(&whole, "later.json\" has format 2");
+    let (is_installed, refusal) = cluster.keeper(&["install", "--plugin-dir", &cluster.path("plugins")]);
+    assert!(!is_installed && refusal.contains("has format 2"), "{refusal}");
+
+    let record = shell(&format!("ls {}", cluster.path(&format!("keeper/tokens/{}*", damaged.id))));
+    fs::write(&record, "{\"format\":1,").unwrap();
+    kill("KILL", plugin);
+    assert_says(&damaged.await_event("t", "no longer kept"), &record);
+    assert_eq!(items(&cluster.status()["refused"]).count(), 2);
+    sound.revoke("t");
+    until_eq(|| sound.notices("t"), 1);
+    assert_eq!([&record, &too_new].map(|file| fs::metadata(file).unwrap().len()), [12, 24]);
+}
+
+e2e!(an_exit_and_a_notice_survive_the_plugin, v1_7_7, v1_11_3);
+fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
+    let cluster = setup.start();
+    let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").lasting()]);
+    told.await_state("t", "running");
+    // The splay is random, and may be over before the plugin is caught.
+    let (plugin, notices, token) = until_some(|| {
+        let (notices, token) = (told.notices("t"), told.revoke("t"));
+        let plugin = cluster.freeze_plugin();
+        let record: Json = serde_json::from_str(&shell(&format!("cat {}", cluster.path("keeper/tokens/*")))).unwrap();
+        if record["record"]["ledger"]["notice_at"].is_number() && told.notices("t") == notices {
+            return Some((plugin, notices, token));
+        }
+        kill("CONT", plugin);
+        until_eq(|| told.notices("t"), notices + 1);
+        None
+    });
+    kill("KILL", plugin);
+    assert_eq!(told.await_lines("t", notices + 2)[notices + 1], format!("hup env= file={token}"));
+    cluster.stop_job("told");
+
+    let script = "echo up; until test -e local/go; do sleep 0.1; done; echo last; exit 42";
+    let alloc = cluster.run("exits", &[Task::script("t", script).lasting()]);
+    alloc.await_state("t", "running");
+    let supervisor = alloc.supervisor("t");
+    cluster.stop("nomad", "INT");
+    fs::write(alloc.path("t/local/go"), "").unwrap();
+    until(|| !fs::exists(format!("/proc/{supervisor}")).unwrap());
+    assert_eq!(cluster.consul.owner(&alloc.token("t")), "t");
+    cluster.start("nomad");
+    assert_eq!((&alloc.exit("t")["exit_code"], alloc.lines("t")), (&json!("42"), vec!["up".into(), "last".into()]));
+    cluster.await_clean();
+}
+
+e2e!(no_process_escapes_and_no_bystander_is_hit, v1_7_7, v1_11_3);
+fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
+    let cluster = setup.start();
+    let daemons = || processes(|line| line == "sleep 4242");
+    let start = |name: &str| {
+        let script = "trap '' TERM INT HUP; (setsid sleep 4242 &); echo up; exec sleep 4242";
+        let alloc = cluster.run(name, &[Task::script("t", script).with("kill_timeout = \"1s\"").lasting()]);
+        alloc.await_state("t", "running");
+        until_eq(|| daemons().len(), 2);
+        alloc
+    };
+    for round in ["sandboxed", "bare"] {
+        let stopped = start(&format!("{round}-stopped"));
+        cluster.stop_job(&format!("{round}-stopped"));
+        stopped.await_state("t", "dead");
+        assert_eq!(daemons(), [0; 0]);
+
+        let orphaned = start(&format!("{round}-orphaned"));
+        kill("KILL", orphaned.supervisor("t"));
+        assert_says(&orphaned.failure("t"), "the exit status is not known");
+        assert_eq!(daemons(), [0; 0]);
+
+        let forgotten = start(&format!("{round}-forgotten"));
+        let remembered = [vec![forgotten.supervisor("t")], daemons()].concat();
+        cluster.stop("nomad", "INT");
+        remembered.iter().for_each(|pid| _ = shell(&format!("kill -9 {pid} || true")));
+        let bystanders = Vec::from_iter(remembered.iter().map(|&pid| until_some(|| bystander(pid))));
+        cluster.setup().plugin("sandbox = false");
+        cluster.start("nomad");
+        cluster.stop_job(&format!("{round}-forgotten"));
+        forgotten.await_state("t", "dead");
+        cluster.await_clean();
+        for mut bystander in bystanders {
+            assert_eq!(bystander.try_wait().unwrap(), None);
+        }
+    }
+}
+
+/// A process with this PID, unless another took it first.
+fn bystander(pid: u32) -> Option<std::process::Child> {
+    fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
+    Some(Command::new("sleep").arg("1000").spawn().unwrap()).filter(|child| child.id() == pid)
+}
+
+e2e!(a_second_agent_is_refused_the_state_directory);
+fn a_second_agent_is_refused_the_state_directory(setup: Setup) {
+    let cluster = setup.start();
+    let alloc = cluster.run("first", &[Task::signalled("t")]);
+    alloc.await_state("t", "running");
+    let state = || shell(&format!("find {} -printf '%p %i %T@\\n'", cluster.path("keeper")));
+    let before = state();
+
+    // Its two probes of the plugin, and its real launch, all leave the directory alone.
+    let config = cluster.path("nomad.d/keeper.hcl");
+    shell(&format!("mkdir -p /run/second/nomad.d && cp {config} /run/second/nomad.d && echo 127.0.0.3 >/run/second/address"));
+    run(Command::new(project("scripts/cluster")).args(["start", "/run/second", "nomad"]));
+    let log = fs::read_to_string("/run/second/nomad.log").unwrap();
+    assert_says(&log, "is in use by another agent's plugin");
+    assert_eq!(state(), before);
+    alloc.revoke("t");
+}
