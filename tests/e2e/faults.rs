@@ -25,7 +25,10 @@ while not time.sleep(0.1):
     let calls = alloc.await_lines("t", alloc.lines("t").len() + 10);
     assert!(calls.len() > 100);
     assert_eq!(calls.iter().find(|line| !["200", "hup "].contains(&line.as_str())), None);
-    until_eq(|| alloc.events("t"), vec!["Consul token replaced because it was due to expire; sent SIGHUP".to_owned(); 2]);
+    until_eq(
+        || alloc.events("t"),
+        vec!["Consul token replaced because it was due to expire; sent SIGHUP".to_owned(); 2],
+    );
     assert_eq!(cluster.consul.instances("native"), 1);
     cluster.stop_job("expiring");
     until_eq(|| cluster.consul.instances("native"), 0);
@@ -63,10 +66,14 @@ fn an_outage_is_not_a_revocation(setup: Setup) {
     until_eq(reports, [2, 1]);
     until_eq(|| cluster.attribute("consul.reachable"), "false".into());
     cluster.run("plain", &[Task::listener("t").anonymous()]).await_state("t", "running");
-    let patient = cluster.run_group("patient", "restart {\nattempts = 5\ndelay = \"1s\"\n}", &[Task::signalled("t")]);
+    let patient =
+        cluster.run_group("patient", "restart {\nattempts = 5\ndelay = \"1s\"\n}", &[Task::signalled("t")]);
     cluster.stop_job("goes");
     goes.await_state("t", "dead");
-    watch(|| patient.events_of("t", "Driver Failure").concat(), |failure| failure.contains("cannot reach Consul"));
+    watch(
+        || patient.events_of("t", "Driver Failure").concat(),
+        |failure| failure.contains("cannot reach Consul"),
+    );
     kill("KILL", cluster.plugin_pid());
 
     cluster.start("consul");
@@ -103,10 +110,18 @@ fn a_hundred_short_lives_leave_no_token(setup: Setup) {
     let groups = [("succeeds", 34, "exit 0"), ("fails", 33, "exit 1"), ("loops", 33, "kill -9 $$")];
     let groups = groups.map(|(name, count, script)| {
         let attempts = if name == "loops" { 2 } else { 0 };
-        let more = format!("count = {count}\nrestart {{\nattempts = {attempts}\ndelay = \"1s\"\nmode = \"fail\"\n}}");
-        group(name, &more, &[Task::script("t", &format!("test -s /secrets/consul_token && echo ran; {script}")).lasting()])
+        let more = format!(
+            "count = {count}\nrestart {{\nattempts = {attempts}\ndelay = \"1s\"\nmode = \"fail\"\n}}"
+        );
+        group(
+            name,
+            &more,
+            &[Task::script("t", &format!("test -s /secrets/consul_token && echo ran; {script}")).lasting()],
+        )
     });
-    let hcl = job("short", &groups).replacen('\n', "\ntype = \"batch\"\n", 1).replace("update { max_parallel = 0 }", "");
+    let hcl = job("short", &groups)
+        .replacen('\n', "\ntype = \"batch\"\n", 1)
+        .replace("update { max_parallel = 0 }", "");
     let allocs = cluster.allocs(&cluster.submit(&hcl), 100);
     allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "dead"));
     assert_eq!(allocs.iter().map(|alloc| alloc.lines("t").len()).sum::<usize>(), 34 + 33 + 33 * 3);
@@ -122,7 +137,8 @@ fn a_hundred_revocations_at_once_keep_within_the_budget(setup: Setup) {
     let mut most = watch(connections, |count| *count >= 50);
 
     std::thread::scope(|scope| {
-        let deletions = scope.spawn(|| cluster.consul.our_tokens().iter().for_each(|id| cluster.consul.delete_token(id)));
+        let deletions =
+            scope.spawn(|| cluster.consul.our_tokens().iter().for_each(|id| cluster.consul.delete_token(id)));
         until(|| {
             most = most.max(connections());
             deletions.is_finished() && allocs.iter().all(|alloc| alloc.notices("t") > 0)

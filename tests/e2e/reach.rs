@@ -38,7 +38,9 @@ e2e!(a_secondary_without_replication_names_the_fix_or_uses_the_primary);
 fn a_secondary_without_replication_names_the_fix_or_uses_the_primary(setup: Setup) {
     let mut cluster = setup.start_as_secondary(false);
     let failure = cluster.run("refused", &[Task::listener("t")]).failure("t");
-    ["enable_token_replication", "`primary` option", "\"dc1\""].iter().for_each(|fix| assert_says(&failure, fix));
+    ["enable_token_replication", "`primary` option", "\"dc1\""]
+        .iter()
+        .for_each(|fix| assert_says(&failure, fix));
 
     cluster.script("trust", &["consul-primary", "global", r#"{"TokenLocality": "global"}"#]);
     cluster.setup().plugin("consul {\nprimary {\naddress = \"127.0.0.2\"\nauth_method = \"global\"\n}\n}");
@@ -65,7 +67,10 @@ fn a_secondary_with_replication_needs_no_primary(setup: Setup) {
 
 e2e!(consul_is_reached_by_mutual_tls_by_socket_and_by_variables);
 fn consul_is_reached_by_mutual_tls_by_socket_and_by_variables(setup: Setup) {
-    let cluster = setup.with_tls().file("consul.d/socket.hcl", "addresses { http = \"127.0.0.1 unix:///run/consul.sock\" }").start();
+    let cluster = setup
+        .with_tls()
+        .file("consul.d/socket.hcl", "addresses { http = \"127.0.0.1 unix:///run/consul.sock\" }")
+        .start();
     let ca = "address = \"127.0.0.1:8501\"\nca_file = \"/run/tls/ca.pem\"\ntls_server_name = \"consul.test\"";
     let variables = "CONSUL_HTTP_ADDR=https://127.0.0.1:8501\nCONSUL_CAPATH=/run/tls/authorities\n\
         CONSUL_CLIENT_CERT=/run/tls/cert.pem\nCONSUL_CLIENT_KEY=/run/tls/key.pem\nCONSUL_TLS_SERVER_NAME=consul.test\n\
@@ -76,7 +81,10 @@ fn consul_is_reached_by_mutual_tls_by_socket_and_by_variables(setup: Setup) {
         cluster.start("nomad");
     };
     restart(ca, "");
-    assert_says(&cluster.run("anonymous", &[Task::listener("t")]).failure("t"), "cannot reach Consul at 127.0.0.1:8501");
+    assert_says(
+        &cluster.run("anonymous", &[Task::listener("t")]).failure("t"),
+        "cannot reach Consul at 127.0.0.1:8501",
+    );
     restart(&format!("{ca}\ncert_file = \"/run/tls/cert.pem\"\nkey_file = \"/run/tls/key.pem\""), "");
     serves_a_task(&cluster, "tls");
     restart("address = \"unix:///run/consul.sock\"", "");
@@ -100,9 +108,12 @@ fn newer_releases_and_enterprise_are_understood(setup: Setup) {
         proxy.handle(move |request| {
             let path = request.path.replace("ns=", "x=").replace("partition=", "y=");
             match (Request { path, ..request.clone() }).forward() {
-                Reply { status: 403, .. } if request.is("login") => Reply::new(403, "ACL not found: auth method \"x\" not found"),
+                Reply { status: 403, .. } if request.is("login") => {
+                    Reply::new(403, "ACL not found: auth method \"x\" not found")
+                }
                 Reply { status: 403, .. } => Reply::new(status, wording),
-                reply if request.is("login") => reply.edit(|token| (token["Namespace"], token["Partition"]) = (json!("web"), json!("east"))),
+                reply if request.is("login") => reply
+                    .edit(|token| (token["Namespace"], token["Partition"]) = (json!("web"), json!("east"))),
                 reply => reply,
             }
         });
@@ -123,13 +134,18 @@ fn limits_lag_and_a_wrong_clock_do_no_harm(setup: Setup) {
     let (logins, first_read) = (AtomicUsize::new(0), OnceLock::new());
     proxy.handle(move |request| match request.is("login").then(|| logins.fetch_add(1, Relaxed)) {
         Some(0) => Reply::new(429, "rate limit exceeded, try again later or against a different server"),
-        Some(1) => Reply::new(503, "rate limit exceeded for operation that can only be performed by the leader"),
+        Some(1) => {
+            Reply::new(503, "rate limit exceeded for operation that can only be performed by the leader")
+        }
         // Consul's clock is ten minutes behind, so by ours this token has long expired.
         Some(_) => request.forward().edit(|token| {
             let made = jiff::Timestamp::now() - Duration::from_secs(600);
-            (token["CreateTime"], token["ExpirationTime"]) = (json!(made), json!(made + Duration::from_secs(300)));
+            (token["CreateTime"], token["ExpirationTime"]) =
+                (json!(made), json!(made + Duration::from_secs(300)));
         }),
-        None if request.is("token/self") && first_read.get_or_init(Instant::now).elapsed().as_secs() < 3 => Reply::new(403, "ACL not found"),
+        None if request.is("token/self") && first_read.get_or_init(Instant::now).elapsed().as_secs() < 3 => {
+            Reply::new(403, "ACL not found")
+        }
         None => request.forward(),
     });
     let alloc = cluster.run("patient", &[Task::signalled("t")]);
@@ -143,6 +159,9 @@ fn limits_lag_and_a_wrong_clock_do_no_harm(setup: Setup) {
     assert_eq!((proxy.seen("login").len(), alloc.notices("t"), cluster.consul.our_tokens().len()), (3, 0, 1));
 
     proxy.handle(|_| Reply { header: "Location: /elsewhere".into(), ..Reply::new(307, "") });
-    assert_says(&cluster.run("led-astray", &[Task::listener("t")]).failure("t"), "a redirect, which keeper never follows");
+    assert_says(
+        &cluster.run("led-astray", &[Task::listener("t")]).failure("t"),
+        "a redirect, which keeper never follows",
+    );
     assert!(proxy.seen("elsewhere").is_empty());
 }

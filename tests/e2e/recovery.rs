@@ -5,7 +5,8 @@ use std::process::Command;
 
 use crate::support::*;
 
-const COUNTER: &str = "trap 'echo hup >&2' HUP; n=0; while :; do echo $n; n=$((n + 1)); sleep 0.5 & wait; done";
+const COUNTER: &str =
+    "trap 'echo hup >&2' HUP; n=0; while :; do echo $n; n=$((n + 1)); sleep 0.5 & wait; done";
 
 e2e!(tasks_outlive_upgrades_and_crashes, v1_7_7, v1_11_3);
 fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
@@ -16,7 +17,13 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
     let victim = cluster.run("victim", &[Task::signalled("t").lasting()]);
     victim.await_state("t", "running");
-    let pids = || Vec::from_iter(allocs.iter().map(|alloc| shell(&format!("cat /proc/{0}/task/{0}/children", alloc.supervisor("t")))));
+    let pids = || {
+        Vec::from_iter(
+            allocs
+                .iter()
+                .map(|alloc| shell(&format!("cat /proc/{0}/task/{0}/children", alloc.supervisor("t")))),
+        )
+    };
     let tokens = || Vec::from_iter(allocs.iter().map(|alloc| alloc.token("t")));
     let before = (pids(), tokens());
 
@@ -37,11 +44,19 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         let newcomer = cluster.nomad("POST", "jobs/parse", json!({"JobHCL": newcomer, "Canonicalize": true}));
         std::thread::scope(|scope| {
             let switch = scope.spawn(upheaval);
-            until(|| switch.is_finished() || cluster.status().is_null() || !fs::exists(format!("/proc/{plugin}")).unwrap());
+            until(|| {
+                switch.is_finished()
+                    || cluster.status().is_null()
+                    || !fs::exists(format!("/proc/{plugin}")).unwrap()
+            });
             cluster.consul.revoke(&old);
             until(|| cluster.try_nomad("POST", "jobs", json!({"Job": newcomer})).is_ok());
         });
-        assert_eq!(cluster.plugin_pid() == plugin, round == 4, "only a killed agent leaves the plugin running");
+        assert_eq!(
+            cluster.plugin_pid() == plugin,
+            round == 4,
+            "only a killed agent leaves the plugin running"
+        );
         if round < 2 {
             until_eq(|| cluster.attribute("version") == NEXT_VERSION, round == 0);
         }
@@ -51,13 +66,18 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         assert_eq!(cluster.consul.owner(&victim.next_token("t", &old)), "t");
         until_eq(|| victim.notices("t"), round + 1);
         // An exec gets through only once Nomad has recovered the task, and so has overwritten its file.
-        allocs.iter().for_each(|alloc| until(|| alloc.count_events("t", "Terminated") == 0 && alloc.runs_commands("t")));
+        allocs.iter().for_each(|alloc| {
+            until(|| alloc.count_events("t", "Terminated") == 0 && alloc.runs_commands("t"))
+        });
         until_eq(|| (pids(), tokens()), before.clone());
     }
     for alloc in &allocs {
         let lines = alloc.await_lines("t", alloc.lines("t").len() + 1);
         assert_eq!(lines, Vec::from_iter((0..lines.len()).map(|n| n.to_string())));
-        assert_eq!((alloc.log("t", "stderr"), alloc.events("t"), alloc.state("t")["Restarts"].as_u64()), (String::new(), vec![], Some(0)));
+        assert_eq!(
+            (alloc.log("t", "stderr"), alloc.events("t"), alloc.state("t")["Restarts"].as_u64()),
+            (String::new(), vec![], Some(0))
+        );
     }
     assert_eq!((victim.notices("t"), cluster.consul.our_tokens().len()), (5, 26));
 }
@@ -67,7 +87,8 @@ fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
     let cluster = setup.start();
     let [sound, damaged] = ["sound", "damaged"].map(|job| cluster.run(job, &[Task::signalled("t")]));
     [&sound, &damaged].iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
-    let (plugin, installed, whole) = (cluster.plugin_pid(), cluster.path("plugins/nomad-driver-keeper"), fs::read(KEEPER).unwrap());
+    let (plugin, installed, whole) =
+        (cluster.plugin_pid(), cluster.path("plugins/nomad-driver-keeper"), fs::read(KEEPER).unwrap());
     let refuses = |content: &[u8], reason| {
         fs::write(cluster.path("draft"), content).unwrap();
         shell(&format!("chmod +x {0} && mv {0} {installed}", cluster.path("draft")));
@@ -102,7 +123,8 @@ fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     let (plugin, notices, token) = until_some(|| {
         let (notices, token) = (told.notices("t"), told.revoke("t"));
         let plugin = cluster.freeze_plugin();
-        let record: Json = serde_json::from_str(&shell(&format!("cat {}", cluster.path("keeper/tokens/*")))).unwrap();
+        let record: Json =
+            serde_json::from_str(&shell(&format!("cat {}", cluster.path("keeper/tokens/*")))).unwrap();
         if record["record"]["ledger"]["notice_at"].is_number() && told.notices("t") == notices {
             return Some((plugin, notices, token));
         }
@@ -123,7 +145,10 @@ fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     until(|| !fs::exists(format!("/proc/{supervisor}")).unwrap());
     assert_eq!(cluster.consul.owner(&alloc.token("t")), "t");
     cluster.start("nomad");
-    assert_eq!((&alloc.exit("t")["exit_code"], alloc.lines("t")), (&json!("42"), vec!["up".into(), "last".into()]));
+    assert_eq!(
+        (&alloc.exit("t")["exit_code"], alloc.lines("t")),
+        (&json!("42"), vec!["up".into(), "last".into()])
+    );
     cluster.await_clean();
 }
 
@@ -181,7 +206,9 @@ fn a_second_agent_is_refused_the_state_directory(setup: Setup) {
 
     // Its two probes of the plugin, and its real launch, all leave the directory alone.
     let config = cluster.path("nomad.d/keeper.hcl");
-    shell(&format!("mkdir -p /run/second/nomad.d && cp {config} /run/second/nomad.d && echo 127.0.0.3 >/run/second/address"));
+    shell(&format!(
+        "mkdir -p /run/second/nomad.d && cp {config} /run/second/nomad.d && echo 127.0.0.3 >/run/second/address"
+    ));
     run(Command::new(project("scripts/cluster")).args(["start", "/run/second", "nomad"]));
     let log = fs::read_to_string("/run/second/nomad.log").unwrap();
     assert_says(&log, "is in use by another agent's plugin");

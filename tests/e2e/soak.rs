@@ -62,12 +62,16 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
         old.iter().for_each(|old| until(|| has_heard(alloc, old)));
     }
     let starts = |alloc: &Alloc| alloc.log("t", "stdout").matches("start ").count();
-    let lost = steady.iter().filter(|alloc| starts(alloc) != 1 || alloc.state("t")["State"] != "running").count()
-        + passers.iter().filter(|alloc| alloc.state("t")["Failed"] == true).count();
-    let wrong: usize = steady.iter().zip(&revocations).map(|(alloc, due)| alloc.notices("t").abs_diff(*due)).sum();
+    let lost =
+        steady.iter().filter(|alloc| starts(alloc) != 1 || alloc.state("t")["State"] != "running").count()
+            + passers.iter().filter(|alloc| alloc.state("t")["Failed"] == true).count();
+    let wrong: usize =
+        steady.iter().zip(&revocations).map(|(alloc, due)| alloc.notices("t").abs_diff(*due)).sum();
     items(&cluster.nomad("GET", "jobs", Json::Null)).for_each(|job| cluster.stop_job(&string(&job["ID"])));
     watch(|| cluster.status()["tokens"].clone(), |tokens| *tokens == json!([]));
     let leaked = cluster.consul.our_tokens().len();
-    println!("seed {seed}, {rounds} rounds: {lost} lost tasks, {wrong} wrong notices, {leaked} leaked tokens");
+    println!(
+        "seed {seed}, {rounds} rounds: {lost} lost tasks, {wrong} wrong notices, {leaked} leaked tokens"
+    );
     assert_eq!((lost, wrong, leaked), (0, 0, 0));
 }

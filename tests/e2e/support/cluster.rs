@@ -65,16 +65,25 @@ impl Setup {
               -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:consul.test,IP:127.0.0.1
             cp ca.pem authorities",
         );
-        let files = ["ca", "cert", "key"].map(|name| format!("{name}_file = \"/run/tls/{name}.pem\"\n")).concat();
-        self.file("consul.d/tls.hcl", &format!("{files}verify_incoming_https = true\nports {{ https = 8501 }}"))
+        let files =
+            ["ca", "cert", "key"].map(|name| format!("{name}_file = \"/run/tls/{name}.pem\"\n")).concat();
+        self.file(
+            "consul.d/tls.hcl",
+            &format!("{files}verify_incoming_https = true\nports {{ https = 8501 }}"),
+        )
     }
 
     /// Our Consul is dc2, with no auth method yet, and `consul-primary` at 127.0.0.2 is dc1.
     pub fn start_as_secondary(self, replicates_tokens: bool) -> Cluster {
         let cluster = self.file("consul-primary.address", "127.0.0.2").empty();
         let token = &cluster.consul.root_token;
-        let acl = format!("acl {{\nenable_token_replication = {replicates_tokens}\ntokens {{ replication = {token:?} }}\n}}");
-        cluster.setup().file("consul.d/dc2.hcl", &format!("datacenter = \"dc2\"\nretry_join_wan = [\"127.0.0.2\"]\n{acl}"));
+        let acl = format!(
+            "acl {{\nenable_token_replication = {replicates_tokens}\ntokens {{ replication = {token:?} }}\n}}"
+        );
+        cluster.setup().file(
+            "consul.d/dc2.hcl",
+            &format!("datacenter = \"dc2\"\nretry_join_wan = [\"127.0.0.2\"]\n{acl}"),
+        );
         ["consul-primary", "consul", "nomad"].iter().for_each(|agent| cluster.start(agent));
         cluster
     }
@@ -270,14 +279,19 @@ impl Cluster {
     }
 
     pub fn install(&self, binary: &str) {
-        run(Command::new(binary).args(["install", "--plugin-dir", &self.path("plugins")]).args(["--state-dir", &self.path("keeper")]));
+        run(Command::new(binary)
+            .args(["install", "--plugin-dir", &self.path("plugins")])
+            .args(["--state-dir", &self.path("keeper")]));
     }
 
     /// Returns when the plugin of the other release is at work.
     pub fn switch_release(&self) {
         let is_next = watch(|| self.status(), |status| !status.is_null())["version"] == NEXT_VERSION;
         self.install(&if is_next { KEEPER.into() } else { next_release() });
-        watch(|| self.status()["version"].clone(), |version| !version.is_null() && (version == NEXT_VERSION) != is_next);
+        watch(
+            || self.status()["version"].clone(),
+            |version| !version.is_null() && (version == NEXT_VERSION) != is_next,
+        );
     }
 
     pub fn log(&self) -> String {
@@ -321,11 +335,14 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         let log = self.log();
         if std::thread::panicking() {
-            let kept = format!("{}/{}.log", env!("CARGO_TARGET_TMPDIR"), std::thread::current().name().unwrap());
-            let telling = |line: &&str| ["[ERROR]", "nomad-driver-keeper:"].iter().any(|mark| line.contains(mark));
+            let kept =
+                format!("{}/{}.log", env!("CARGO_TARGET_TMPDIR"), std::thread::current().name().unwrap());
+            let telling =
+                |line: &&str| ["[ERROR]", "nomad-driver-keeper:"].iter().any(|mark| line.contains(mark));
             let lines: Vec<_> = log.lines().filter(telling).collect();
             lines[lines.len().saturating_sub(20)..].iter().for_each(|line| eprintln!("{line:.420}"));
-            return _ = fs::write(&kept, &log).map(|()| eprintln!("Nomad's log is {kept}"));
+            let _ = fs::write(&kept, &log);
+            return eprintln!("Nomad's log is {kept}");
         }
         let seen = format!("{log}{:?}{}", self.try_nomad("GET", "allocations", Json::Null), self.status());
         let secrets = self.secrets();

@@ -147,7 +147,14 @@ pub fn processes(is_wanted: impl Fn(&str) -> bool) -> Vec<u32> {
 pub fn http() -> reqwest::blocking::Client {
     static CLIENT: std::sync::OnceLock<reqwest::blocking::Client> = std::sync::OnceLock::new();
     CLIENT
-        .get_or_init(|| reqwest::blocking::Client::builder().no_proxy().timeout(PATIENCE).tls_certs_only([]).build().unwrap())
+        .get_or_init(|| {
+            reqwest::blocking::Client::builder()
+                .no_proxy()
+                .timeout(PATIENCE)
+                .tls_certs_only([])
+                .build()
+                .unwrap()
+        })
         .clone()
 }
 

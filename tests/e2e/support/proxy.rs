@@ -56,12 +56,18 @@ impl Proxy {
 
     fn serve(&self, mut stream: &TcpStream) -> Option<()> {
         let mut reader = BufReader::new(stream);
-        let head: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let head: Vec<_> =
+            (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
         let header = |name| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
         let mut body = String::new();
         reader.take(header("content-length: ").parse().unwrap_or(0)).read_to_string(&mut body).ok()?;
         let mut words = head.first()?.split(' ').map(String::from);
-        let request = Request { method: words.next()?, path: words.next()?, token: header("x-consul-token: ").into(), body };
+        let request = Request {
+            method: words.next()?,
+            path: words.next()?,
+            token: header("x-consul-token: ").into(),
+            body,
+        };
         self.seen.lock().unwrap().push(request.clone());
         let handler = self.handler.lock().unwrap().clone();
         let Reply { status, header, body } = handler(&request);
@@ -75,7 +81,8 @@ impl Request {
     }
 
     pub fn forward(&self) -> Reply {
-        let request = http().request(self.method.parse().unwrap(), format!("http://127.0.0.1:8500{}", self.path));
+        let request =
+            http().request(self.method.parse().unwrap(), format!("http://127.0.0.1:8500{}", self.path));
         let Ok(reply) = request.header("X-Consul-Token", &self.token).body(self.body.clone()).send() else {
             return Reply::new(502, "");
         };
