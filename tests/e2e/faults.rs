@@ -38,7 +38,7 @@ while not time.sleep(0.1):
 e2e!(a_token_that_expires_while_the_agent_is_down_is_replaced_once);
 fn a_token_that_expires_while_the_agent_is_down_is_replaced_once(setup: Setup) {
     let cluster = setup.start();
-    let alloc = cluster.run("away", &[Task::listener("t").on_hup(cluster.expiring_method())]);
+    let alloc = cluster.run("away", &[Task::listener("t").lasting().on_hup(cluster.expiring_method())]);
     alloc.await_state("t", "running");
     let old = alloc.token("t");
     cluster.stop("nomad", "INT");
@@ -46,8 +46,10 @@ fn a_token_that_expires_while_the_agent_is_down_is_replaced_once(setup: Setup) {
     cluster.start("nomad");
     assert_eq!(cluster.consul.owner(&alloc.next_token("t", &old)), "t");
     alloc.await_event("t", "because it had expired");
-    alloc.await_renewals("t", 1);
-    assert_eq!((alloc.notices("t"), cluster.consul.our_tokens().len(), alloc.lines("t").len()), (1, 1, 2));
+    until_eq(|| (alloc.notices("t"), cluster.consul.our_tokens().len()), (1, 1));
+    cluster.stop_job("away");
+    alloc.await_state("t", "dead");
+    assert_eq!((alloc.lines("t").len(), alloc.events("t").len()), (2, 1));
 }
 
 e2e!(an_outage_is_not_a_revocation);

@@ -4,8 +4,12 @@
 #[macro_use]
 mod support;
 
+mod companion;
 mod faults;
+mod mesh;
 mod reach;
 mod recovery;
+mod sandbox;
+mod services;
 mod soak;
 mod tokens;

@@ -76,6 +76,21 @@ impl Consul {
         string(&self.must("PUT", "acl/role", json!({"Name": name, "Policies": policies}))["ID"])
     }
 
+    /// Gives the logins that `selector` picks the identity of a service.
+    pub fn bind(&self, method: &str, service: &str, selector: &str) {
+        let rule =
+            json!({"AuthMethod": method, "BindType": "service", "BindName": service, "Selector": selector});
+        self.must("PUT", "acl/binding-rule", rule);
+    }
+
+    /// What a Nomad client with no token of its own needs.
+    pub fn let_anonymous_read(&self) {
+        let rules =
+            ["agent", "node", "service"].map(|kind| format!("{kind}_prefix \"\" {{ policy = \"read\" }}\n"));
+        let token = json!({"Policies": self.policy("read", &rules.concat())});
+        self.must("PUT", "acl/token/00000000-0000-0000-0000-000000000002", token);
+    }
+
     pub fn instances(&self, service: &str) -> usize {
         items(&self.get(&format!("catalog/service/{service}"))).count()
     }

@@ -95,6 +95,10 @@ impl Task {
         Self { identity: None, ..self }
     }
 
+    pub fn in_docker(self) -> Self {
+        self.driver("docker").config("image = \"busybox:keeper\"\nnetwork_mode = \"none\"")
+    }
+
     pub fn driver(self, driver: &'static str) -> Self {
         Self { driver, ..self }
     }

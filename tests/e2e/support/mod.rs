@@ -3,6 +3,8 @@ mod cluster;
 mod consul;
 mod job;
 mod proxy;
+mod setup;
+mod terminal;
 
 use std::fmt::Debug;
 use std::io::Write;
@@ -10,11 +12,13 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use alloc::Alloc;
-pub use cluster::{Cluster, Setup};
+pub use cluster::Cluster;
 pub use consul::Consul;
 pub use job::{IDENTITY, Task, group, job};
 pub use proxy::{Proxy, Reply, Request};
 pub use serde_json::{Value as Json, json};
+pub use setup::Setup;
+pub use terminal::Terminal;
 
 pub const KEEPER: &str = env!("CARGO_BIN_EXE_nomad-driver-keeper");
 pub const NEXT_VERSION: &str = "99.0.0";

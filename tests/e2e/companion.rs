@@ -1,0 +1,185 @@
+//! Tasks on Docker and other drivers, served by a companion.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use crate::support::*;
+
+const RESTART: &str = "change_mode = \"restart\"";
+const SIGNAL: &str = "change_mode = \"signal\"\nchange_signal = \"SIGHUP\"";
+
+fn served(task: Task, mode: &str) -> Task {
+    let paths = "source = \"local/consul.env.tpl\"\ndestination = \"secrets/consul.env\"";
+    task.with(&format!("template {{\n{paths}\nenv = true\nsplay = \"0s\"\n{mode}\n}}"))
+}
+
+fn container(name: &str, mode: &str) -> Task {
+    served(Task::listener(name).in_docker(), mode)
+}
+
+#[track_caller]
+fn starts_with_its_own_token(alloc: &Alloc, task: &str) -> String {
+    let lines = alloc.await_lines(task, 1);
+    let token = alloc.read(&format!("{task}/secrets/keeper_token"));
+    assert_eq!(lines, [format!("start env={token} file={token}")]);
+    assert_eq!(alloc.cluster.consul.owner(&token), task);
+    token
+}
+
+e2e!(containers_get_their_own_tokens_without_nomad_acls, v1_7_7, v1_11_3);
+fn containers_get_their_own_tokens_without_nomad_acls(setup: Setup) {
+    containers_get_their_own_tokens(setup);
+}
+
+e2e!(containers_get_their_own_tokens_with_nomad_acls, v1_7_7, v1_11_3);
+fn containers_get_their_own_tokens_with_nomad_acls(setup: Setup) {
+    containers_get_their_own_tokens(setup.file("nomad.d/acls.hcl", "acl { enabled = true }"));
+}
+
+fn containers_get_their_own_tokens(setup: Setup) {
+    let proxy = Proxy::start();
+    let cluster = setup.proxied("").start_with_docker();
+    proxy.handle(|request| {
+        if request.is("login") {
+            std::thread::sleep(Duration::from_secs(10));
+        }
+        request.forward()
+    });
+    for path in ["nomad/jobs", "nomad/jobs/p1", "nomad/jobs/p1/g", "nomad/jobs/p1/g/a"] {
+        cluster.nomad("PUT", &format!("var/{path}"), json!({"Items": {"a": "b"}}));
+    }
+    let names = ["a", "b", "late"];
+    let late = container("late", RESTART).lifecycle("poststart", true);
+    let alloc = cluster.run(
+        "p1",
+        &[
+            Task::companion(&names),
+            container("a", RESTART),
+            container("b", SIGNAL).with("user = \"1000\""),
+            late,
+        ],
+    );
+    starts_with_its_own_token(&alloc, "a");
+    proxy.handle(Request::forward);
+    let tokens = names.map(|name| starts_with_its_own_token(&alloc, name));
+    assert_eq!(names.map(|name| alloc.token(name)), tokens);
+    let holders = shell(&format!("grep -rlsF -D skip {} {} || true", tokens[0], alloc.path("").display()));
+    let is_in_place = |path: &str| path.contains("/a/secrets/") || path.contains("/logs/a.stdout");
+    assert!(holders.lines().count() >= 3 && holders.lines().all(is_in_place), "{holders}");
+
+    let counts = || names.map(|name| alloc.lines(name).len());
+    alloc.await_renewals("a", 1);
+    assert_eq!(counts(), [1, 1, 1]);
+    let a = alloc.revoke("a");
+    assert_eq!(alloc.await_lines("a", 2)[1], format!("start env={a} file={a}"));
+    assert_eq!(counts(), [2, 1, 1]);
+    let b = alloc.revoke("b");
+    assert_eq!(alloc.await_lines("b", 2)[1], format!("hup env={} file={b}", tokens[1]));
+
+    // Nothing below may change a token, or restart anything but what is named.
+    let tokens = names.map(|name| alloc.token(name));
+    alloc.restart("late");
+    alloc.restart("keeper");
+    cluster.kill_plugin();
+    cluster.switch_release();
+    cluster.stop("nomad", "INT");
+    cluster.start("nomad");
+    alloc.await_renewals("a", 3);
+    assert_eq!((names.map(|name| alloc.token(name)), counts()), (tokens.clone(), [2, 2, 2]));
+    assert!(items(&cluster.status()["tokens"]).all(|token| token["state"] == "ok"));
+
+    cluster.stop_job("p1");
+    names.iter().for_each(|name| _ = alloc.await_state(name, "dead"));
+    assert_eq!(tokens.map(|token| cluster.consul.owner(&token)), names);
+    cluster.await_clean();
+}
+
+e2e!(other_drivers_are_served_and_nomads_own_token_loses, v1_7_7, v1_11_3);
+fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
+    let cluster = setup
+        .file("nomad.d/chroot.hcl", "client {\nchroot_env { \"/run/c/image/bin\" = \"/bin\" }\n}")
+        .start_with_docker();
+    let expiring = Task::companion(&["t"]).consul(cluster.expiring_method());
+    let expiring = cluster.run("expiring", &[expiring, container("t", RESTART)]);
+    let first = starts_with_its_own_token(&expiring, "t");
+
+    let names = ["docker", "raw_exec", "exec"];
+    let task = |driver| match driver {
+        "docker" => container(driver, RESTART),
+        _ => served(Task::listener(driver).driver(driver), RESTART),
+    };
+    let alloc = cluster.run(
+        "drivers",
+        &[vec![Task::companion(&names)], names.map(|name| task(name).consul_default()).into()].concat(),
+    );
+    for name in names {
+        let token = starts_with_its_own_token(&alloc, name);
+        until_eq(|| alloc.token(name), token);
+    }
+    for name in names {
+        let token = alloc.revoke(name);
+        assert_eq!(alloc.await_lines(name, 2)[1], format!("start env={token} file={token}"));
+        until_eq(|| alloc.token(name), token);
+    }
+
+    let narrow = Task::companion(&["t"]).consul("uid = 1000\ngid = 2000\nperms = \"0640\"");
+    let narrow = cluster.run("narrow", &[narrow, container("t", RESTART).with("user = \"1000\"")]);
+    let private = cluster.run(
+        "private",
+        &[Task::companion(&["t"]), container("t", RESTART).with("user = \"65534\"").lasting()],
+    );
+    let access = |alloc: &Alloc, file| {
+        starts_with_its_own_token(alloc, "t");
+        let file = fs::metadata(alloc.path(&format!("t/secrets/{file}"))).unwrap();
+        (file.uid(), file.gid(), file.mode() & 0o777)
+    };
+    for file in ["keeper_token", "consul_token"] {
+        assert_eq!(access(&narrow, file), (1000, 2000, 0o640));
+        assert_eq!(access(&private, file), access(&private, "nomad_consul.jwt"));
+    }
+
+    let lines = expiring.await_lines("t", 2);
+    assert!(
+        !lines[1].contains(&first) && cluster.consul.token(&first).is_some(),
+        "the old token outlasts the switch"
+    );
+}
+
+e2e!(nobody_waits_in_silence, v1_7_7, v1_11_3);
+fn nobody_waits_in_silence(setup: Setup) {
+    let cluster = setup.start_with_docker();
+    let with = |job, companion: Task, task: Task| cluster.run(job, &[companion, task]);
+    let usual = || container("t", RESTART);
+    let outside = with("outside", Task::companion(&["../x"]), usual());
+    let misspelt = with("misspelt", Task::companion(&["tt"]), usual());
+    let anonymous = with("anonymous", Task::companion(&["t"]), usual().anonymous());
+    let refused = with("refused", Task::companion(&["t"]).consul("auth_method = \"nope\""), usual());
+    let main = || Task::listener("main").anonymous();
+    let early =
+        cluster.run("early", &[Task::companion(&["t"]), usual().lifecycle("prestart", false), main()]);
+    let late = cluster.run("late", &[Task::companion(&["t"]), usual().lifecycle("poststop", false), main()]);
+
+    let odd = "a\"}}{{ 'b` c";
+    cluster.consul.bind(cluster.method_without_rules(), "any", "");
+    let quoted = with(
+        "q\"}}{{",
+        Task::companion(&[odd]).consul("auth_method = \"bare\""),
+        served(Task::listener(odd).driver("raw_exec"), RESTART),
+    );
+    starts_with_its_own_token(&quoted, odd);
+
+    assert_says(&outside.failure("keeper"), "give the bare name");
+    assert_says(&misspelt.await_event("keeper", "\"tt\""), "correct its name in serve");
+    for task in ["keeper", "t"] {
+        assert_says(&anonymous.await_event(task, "\"t\" is held"), "add identity {");
+        assert_says(&refused.await_event(task, "\"t\" degraded"), "correct auth_method");
+    }
+    assert_says(&early.failure("keeper"), "a prestart task cannot be served");
+    late.await_state("main", "running");
+    cluster.stop_job("late");
+    assert_says(&late.failure("t"), "A poststop task cannot be served");
+    for alloc in [outside, misspelt, anonymous, refused, early, late] {
+        assert_eq!(alloc.lines("t"), [""; 0], "a task ran without a token");
+    }
+}
