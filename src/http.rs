@@ -95,8 +95,12 @@ impl Endpoint {
         url
     }
 
+    pub fn uses_tls(&self) -> bool {
+        self.base.scheme() == "https"
+    }
+
     pub fn read_pem(&self) -> Result<Pem> {
-        if self.base.scheme() != "https" {
+        if !self.uses_tls() {
             return Ok(Pem::default());
         }
         let Tls { ca_file, ca_path, cert_file, key_file, .. } = &self.tls;
@@ -125,7 +129,7 @@ impl Endpoint {
             let certificates =
                 Certificate::from_pem_bundle(authorities).ok().filter(|found| !found.is_empty());
             builder = builder.tls_certs_only(certificates.context("the CA file holds no PEM certificate")?);
-        } else if self.base.scheme() == "http" {
+        } else if !self.uses_tls() {
             // Spares reading the system's roots, which a minimal host may not have.
             builder = builder.tls_certs_only([]);
         }

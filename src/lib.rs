@@ -14,6 +14,7 @@ mod fault;
 mod http;
 mod identity;
 mod metrics;
+mod nomad;
 mod sandbox;
 mod secret;
 mod secrets;

@@ -1,8 +1,11 @@
 //! The commands that an operator runs.
 
+mod access;
+mod doctor;
 mod install;
 mod output;
 mod status;
+mod sweep;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,6 +46,24 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Check this node and Consul, and with them an allocation or a job file, and say what to fix
+    Doctor {
+        #[command(flatten)]
+        patient: doctor::Patient,
+        #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List, or delete, keeper's tokens whose allocation is over
+    ///
+    /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables.
+    Sweep {
+        #[command(flatten)]
+        orders: sweep::Orders,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Put this binary into Nomad's plugin_dir, as a first install or as an upgrade under running tasks
     Install {
         /// The agent's plugin_dir
@@ -79,6 +100,8 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
         Command::Rotate { alloc, task, node, format } => {
             status::rotate(&node.state_dir, alloc, task, format).await?
         }
+        Command::Doctor { patient, node, format } => doctor::doctor(&node.state_dir, patient, format).await?,
+        Command::Sweep { orders, format } => sweep::sweep(orders, format).await?,
         Command::Install { plugin_dir, node } => {
             install::install(&plugin_dir, node.state_dir).await.map(|()| true)?
         }

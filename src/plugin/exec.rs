@@ -1,5 +1,7 @@
 //! `nomad alloc exec`: carrying a session's input and output over gRPC.
 
+use std::time::Duration;
+
 use futures_util::stream::{self, StreamExt};
 use tonic::{Status, Streaming};
 
@@ -12,6 +14,8 @@ use crate::task::{Output, Stream};
 
 /// Ends a terminal's input, where there is nothing to close.
 const CTRL_D: u8 = 4;
+/// Nomad notices that a client has gone only when it has something to send to it.
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub async fn stream(
     service: &Service,
@@ -26,11 +30,12 @@ pub async fn stream(
     // When the client goes, this state is dropped, and the command is killed with it.
     let replies = stream::try_unfold(Some((session, feeding)), async |state| {
         let Some((mut session, mut feeding)) = state else { return Ok(None) };
+        let (io, nothing) = (|data| Some(Io { data, close: false }), ExecTaskStreamingResponse::default());
         let output = tokio::select! {
             output = session.next() => output.map_err(convert::status)?,
             () = &mut feeding => return Ok(None),
+            () = tokio::time::sleep(HEARTBEAT) => return Ok(Some((nothing, Some((session, feeding))))),
         };
-        let (io, nothing) = (|data| Some(Io { data, close: false }), ExecTaskStreamingResponse::default());
         Ok(Some(match output {
             Output::Stdout(data) => {
                 (ExecTaskStreamingResponse { stdout: io(data), ..nothing }, Some((session, feeding)))

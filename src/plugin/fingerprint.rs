@@ -21,7 +21,9 @@ struct Listener(Arc<Plugin>);
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.0.agents.fetch_sub(1, Relaxed);
+        if self.0.agents.fetch_sub(1, Relaxed) == 1 {
+            self.0.agent_knows_tasks.send_replace(false);
+        }
     }
 }
 

@@ -54,6 +54,9 @@ struct Plugin {
     calls: Arc<RwLock<()>>,
     /// Open fingerprint streams: zero while the agent is away.
     agents: AtomicUsize,
+    /// An agent drops the events of allocations that it has yet to restore. It has restored them all by
+    /// the time that it waits for a task or starts one.
+    agent_knows_tasks: watch::Sender<bool>,
     upgrade_refused: watch::Sender<Option<String>>,
 }
 
@@ -91,6 +94,7 @@ pub async fn run(version: &'static str) -> Result<()> {
         events: Arc::default(),
         calls: Arc::default(),
         agents: AtomicUsize::new(0),
+        agent_knows_tasks: watch::Sender::new(false),
         upgrade_refused: watch::Sender::new(None),
     }));
     let (reporter, health) = tonic_health::server::health_reporter();

@@ -18,7 +18,6 @@ pub struct Jwt {
     pub text: Secret,
     pub claims: Claims,
     pub identity: String,
-    pub file: Metadata,
 }
 
 #[derive(Clone, Deserialize)]
@@ -26,7 +25,6 @@ pub struct Claims {
     pub nomad_allocation_id: String,
     pub nomad_task: Option<String>,
     pub aud: Option<serde_json::Value>,
-    pub iat: Option<i64>,
     pub exp: Option<i64>,
 }
 
@@ -74,7 +72,7 @@ impl Identity {
 
     /// Expiry is left for Consul to judge, since its clock is the one that counts.
     pub fn read(&self, dir: &TaskDir, alloc_id: &str) -> Result<Jwt, Fault> {
-        let (identity, content, file) = self.file(dir)?;
+        let (identity, content, _) = self.file(dir)?;
         let path = file_of(identity);
         let text = String::from_utf8_lossy(&content);
         let text = text.trim();
@@ -91,7 +89,7 @@ impl Identity {
                 dir.task
             )));
         }
-        Ok(Jwt { text: Secret::new(text), claims, identity: identity.to_owned(), file })
+        Ok(Jwt { text: Secret::new(text), claims, identity: identity.to_owned() })
     }
 }
 

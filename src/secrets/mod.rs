@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 pub use envoy::proxy_token;
 pub use files::{Files, Readers, TOKEN_FILE, TOKEN_VARIABLES};
-pub use gate::Gate;
-pub use jwt::Identity;
+pub use gate::{Gate, TEMPLATE};
+pub use jwt::{Identity, Jwt};
 pub use overwrites::Overwrites;
 
 use crate::dir::Dir;

@@ -34,7 +34,7 @@ fn containers_get_their_own_tokens_without_nomad_acls(setup: Setup) {
 
 e2e!(containers_get_their_own_tokens_with_nomad_acls, v1_7_7, v1_11_3);
 fn containers_get_their_own_tokens_with_nomad_acls(setup: Setup) {
-    containers_get_their_own_tokens(setup.file("nomad.d/acls.hcl", "acl { enabled = true }"));
+    containers_get_their_own_tokens(setup.file("nomad-acls", ""));
 }
 
 fn containers_get_their_own_tokens(setup: Setup) {
@@ -161,7 +161,7 @@ fn nobody_waits_in_silence(setup: Setup) {
     let late = cluster.run("late", &[Task::companion(&["t"]), usual().lifecycle("poststop", false), main()]);
 
     let odd = "a\"}}{{ 'b` c";
-    cluster.consul.bind(cluster.method_without_rules(), "any", "");
+    cluster.consul.bind(cluster.method_without_rules(Json::Null), "any", "");
     let quoted = with(
         "q\"}}{{",
         Task::companion(&[odd]).consul("auth_method = \"bare\""),

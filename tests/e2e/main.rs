@@ -5,8 +5,12 @@
 mod support;
 
 mod companion;
+mod doctor;
 mod faults;
+mod limits;
+mod logs;
 mod mesh;
+mod operations;
 mod reach;
 mod recovery;
 mod sandbox;

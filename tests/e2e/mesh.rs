@@ -1,7 +1,6 @@
 //! Connect sidecars on this driver, where the Nomad client has no Consul token.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Command, Stdio};
+use futures_util::stream::{self, StreamExt};
 
 use crate::support::*;
 
@@ -13,31 +12,20 @@ fn xds_refusal(proxy_id: &str, token: &str) -> Option<String> {
             .concat();
     let frame = [&[0], &(request.len() as u32).to_be_bytes()[..], &request].concat();
     let url = "http://127.0.0.1:8502/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
-    let mut curl = Command::new("curl");
-    curl.args([
-        "-siN",
-        "--http2-prior-knowledge",
-        "-m",
-        "20",
-        "-XPOST",
-        "-T.",
-        "-Hcontent-type:application/grpc",
-        url,
-    ]);
-    let mut child = curl
-        .arg(format!("-Hx-consul-token:{token}"))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    child.stdin.as_mut().unwrap().write_all(&frame).unwrap();
-    let lines = BufReader::new(child.stdout.take().unwrap()).split(b'\n');
-    let mut lines = lines.map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned());
-    let verdict = lines
-        .find(|line| line.contains("grpc-message") || line.contains("envoy.api.v2.Cluster"))
-        .expect("no answer");
-    let _ = child.kill().and_then(|()| child.wait());
-    verdict.contains("grpc-message").then_some(verdict)
+    // Consul judges the token only while the stream is open.
+    let body = stream::iter([std::io::Result::Ok(frame)]).chain(stream::pending());
+    let client =
+        reqwest::Client::builder().no_proxy().tls_certs_only([]).http2_prior_knowledge().build().unwrap();
+    let call = client.post(url).header("content-type", "application/grpc").header("x-consul-token", token);
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let mut reply = call.body(reqwest::Body::wrap_stream(body)).timeout(PATIENCE).send().await.unwrap();
+        let refusal = reply.headers().get("grpc-message").map(|message| message.to_str().unwrap().to_owned());
+        assert!(
+            refusal.is_some() || reply.chunk().await.unwrap().is_some(),
+            "neither a refusal nor a configuration"
+        );
+        refusal
+    })
 }
 
 /// A job of one service, named like the job, whose sidecar is Consul's built-in proxy.

@@ -97,9 +97,12 @@ fn planted_files_reach_nothing_and_block_nobody(setup: Setup) {
         if path.ends_with(".jwt") || *how == "parent" {
             assert_says(&alloc.await_event("t", "degraded"), "remove it");
         } else if path.ends_with(".fifo") {
-            let restart = format!("client/allocation/{}/restart", alloc.id);
-            cluster.nomad("POST", &restart, json!({}));
-            alloc.failure("t");
+            // A FIFO of its own is as good as Nomad's; anything else is refused at the next start.
+            cluster.nomad("POST", &format!("client/allocation/{}/restart", alloc.id), json!({}));
+            match *how {
+                "fifo" => until_eq(|| alloc.count_events("t", "type=Started"), 2),
+                _ => _ = alloc.failure("t"),
+            }
         } else {
             until_eq(|| alloc.notices("t"), 1);
             assert_eq!(cluster.consul.owner(&alloc.token("t")), "t");
@@ -132,12 +135,13 @@ fn ordinary_programs_run_under_the_defaults(setup: Setup) {
     let volumes =
         ["rw", "ro"].map(|name| format!("volume {name:?} {{\ntype = \"host\"\nsource = {name:?}\n}}\n"));
     let script = "service {\nname = \"checked\"\ncheck {\ntype = \"script\"\ncommand = \"/bin/sh\"\nargs = [\"-c\", \"id -un; test -s $CONSUL_HTTP_TOKEN_FILE\"]\ninterval = \"1s\"\ntimeout = \"9s\"\n}\n}";
-    let template = "template {\ndata = \"{{ range nomadVarListSafe \\\"nomad/jobs/runs\\\" }}x{{ end }}\"\ndestination = \"local/t\"\nsplay = \"0s\"\nchange_mode = \"script\"\nchange_script {\ncommand = \"/bin/sh\"\nargs = [\"-c\", \"id -un > /local/changed\"]\n}\n}";
+    let template = "template {\ndata = \"{{ with nomadVar `nomad/jobs/runs` }}{{ .a }}{{ end }}\"\ndestination = \"local/t\"\nsplay = \"0s\"\nchange_mode = \"script\"\nchange_script {\ncommand = \"/bin/sh\"\nargs = [\"-c\", \"id -un > /local/changed\"]\n}\n}";
     let task = Task::listener("t")
         .with(&mounts.concat())
         .with(script)
         .with(template)
         .with("resources { memory = 512 }");
+    cluster.nomad("PUT", "var/nomad/jobs/runs", json!({"Items": {"a": "first"}}));
     let alloc = cluster.run_group("runs", &volumes.concat(), &[task]);
     alloc.await_state("t", "running");
     assert_eq!(alloc.sh("t", "bash -c 'cat <(echo ok) > /tmp/x; cat $TMPDIR/x'"), "ok");

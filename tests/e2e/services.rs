@@ -134,9 +134,8 @@ fn a_hundred_crash_loops_leave_no_orphan(setup: Setup) {
             revoked += 1;
         }
         most = most.max(cluster.consul.instances("t"));
-        allocs.iter().all(|alloc| alloc.lines("t").len() == 3)
+        allocs.iter().all(|alloc| alloc.state("t")["State"] == "dead")
     });
-    allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "dead"));
     assert!(revoked > 10 && most > 1, "{revoked} revocations, {most} instances");
     await_nothing_left(&cluster);
 }

@@ -62,6 +62,18 @@ impl Alloc<'_> {
     }
 
     pub fn state(&self, task: &str) -> Json {
+        let mut state = self.full_state(task);
+        // So that a failing test prints what can be read.
+        for event in state.get_mut("Events").and_then(Json::as_array_mut).into_iter().flatten() {
+            event
+                .as_object_mut()
+                .unwrap()
+                .retain(|key, _| ["Type", "DisplayMessage", "Details"].contains(&&**key));
+        }
+        state
+    }
+
+    fn full_state(&self, task: &str) -> Json {
         self.cluster.try_nomad("GET", &format!("allocation/{}", self.id), Json::Null).unwrap_or_default()["TaskStates"][task].clone()
     }
 

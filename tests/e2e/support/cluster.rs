@@ -56,9 +56,13 @@ impl Cluster {
     }
 
     /// `bare`, which accepts Nomad's JWTs and gives them nothing.
-    pub fn method_without_rules(&self) -> &'static str {
+    pub fn method_without_rules(&self, max_token_ttl: Json) -> &'static str {
         let config = self.consul.get("acl/auth-method/nomad-workloads")["Config"].clone();
-        self.consul.must("PUT", "acl/auth-method", json!({"Name": "bare", "Type": "jwt", "Config": config}));
+        self.consul.must(
+            "PUT",
+            "acl/auth-method",
+            json!({"Name": "bare", "Type": "jwt", "Config": config, "MaxTokenTTL": max_token_ttl}),
+        );
         "bare"
     }
 

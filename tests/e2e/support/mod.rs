@@ -22,9 +22,9 @@ pub use terminal::Terminal;
 
 pub const KEEPER: &str = env!("CARGO_BIN_EXE_nomad-driver-keeper");
 pub const NEXT_VERSION: &str = "99.0.0";
-const INSIDE: &str = "KEEPER_TEST_IS_ISOLATED";
+pub const INSIDE: &str = "KEEPER_TEST_IS_ISOLATED";
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Makes tests of a function that takes a [`Setup`]: one for each Nomad version named, or one on the default Nomad.
 macro_rules! e2e {

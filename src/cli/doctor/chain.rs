@@ -1,0 +1,125 @@
+//! One task's whole way to a token, walked for real: JWT, clock, login, read-back, logout.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Report;
+use super::usage::KeptToken;
+use crate::cli::output::span;
+use crate::consul::{Consul, Login, Owner, Token, Urgency};
+use crate::fault::Fault;
+use crate::nomad::{Agent, Allocation};
+use crate::secrets::{Jwt, TaskDir};
+
+/// What Consul allows between its clock and a JWT's, unless the auth method says otherwise.
+const CLOCK_LEEWAY: SignedDuration = SignedDuration::from_secs(60);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ReadBack {
+    create_time: Timestamp,
+}
+
+pub async fn check(
+    report: &mut Report,
+    consul: &Consul,
+    agent: Option<&Agent>,
+    alloc: &Allocation,
+    task: &str,
+    kept: Option<&KeptToken<'_>>,
+) -> Result<()> {
+    let subject = &format!("task {task}");
+    if let Some(failure) = alloc.start_failure(task) {
+        report.fail(subject, format!("it did not start: {failure}"));
+    }
+    let Some(kept) = kept else { return Ok(()) };
+    let Some(agent) = agent.filter(|agent| agent.node_id() == Some(&alloc.node_id)) else {
+        report.skip(
+            subject,
+            format!("to try its login, run this on node {:.8}, with NOMAD_ADDR at that agent", alloc.node_id),
+        );
+        return Ok(());
+    };
+    let dir = TaskDir { alloc_dir: agent.alloc_dir().join(&alloc.id), task: task.into() };
+    if alloc.is_over() && !kept.identity().is_in(&dir) {
+        report.skip(subject, "its JWT went with the allocation, so no login is tried");
+        return Ok(());
+    }
+    let Some(jwt) = report.require(subject, kept.identity().read(&dir, &alloc.id)) else { return Ok(()) };
+    let Jwt { text, claims, identity } = &jwt;
+    let Some(left) = claims.exp.and_then(|end| u64::try_from(end - Timestamp::now().as_second()).ok()) else {
+        let message = "its JWT has expired: Nomad renews it while the task runs and its servers answer; check the clock too";
+        if alloc.is_over() {
+            report.skip(subject, message)
+        } else {
+            report.fail(subject, message)
+        }
+        return Ok(());
+    };
+    let audience = claims.aud.clone().unwrap_or_default();
+    report.ok(
+        subject,
+        format!(
+            "the JWT of identity {identity:?} is its own, is for {audience}, and lasts another {}",
+            span(left)
+        ),
+    );
+
+    // From here on an interruption could leave a token behind.
+    let _deferred = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let Allocation { id, node_id, job_id, namespace, .. } = alloc;
+    let owner = Owner {
+        node_id: node_id.into(),
+        namespace: namespace.into(),
+        job: job_id.into(),
+        alloc_id: id.into(),
+        task: task.into(),
+    };
+    let login = Login { jwt: text, auth_method: kept.auth_method(), owner: &owner, urgency: Urgency::First };
+    let Some(token) = report.require(subject, consul.login(login).await) else { return Ok(()) };
+    let logged_in = Timestamp::now();
+    report.ok(subject, "the auth method accepts the JWT and its audience, and a binding rule matches");
+
+    if let Some(ReadBack { create_time }) =
+        report.require(subject, persist(async || read_back(consul, &token).await).await)
+    {
+        let life = token
+            .lifetime
+            .map_or("never expires".into(), |life| format!("lives for {}", span(life.as_secs())));
+        report.ok(subject, format!("the token works here, and {life}"));
+        match logged_in.duration_since(create_time).abs() {
+            skew if skew < CLOCK_LEEWAY => report.ok(subject, "this node's clock agrees with Consul's"),
+            skew => report.fail(
+                subject,
+                format!("this node's clock is {}s off Consul's: synchronise them", skew.as_secs()),
+            ),
+        }
+    }
+    match persist(async || consul.logout(&token).await).await {
+        Ok(()) => report.ok(subject, "the token is logged out again"),
+        Err(fault) => report.fail(
+            subject,
+            format!("run `consul acl token delete -id {}`, as the logout failed: {fault}", token.accessor),
+        ),
+    }
+    Ok(())
+}
+
+async fn read_back(consul: &Consul, token: &Token) -> Result<ReadBack, Fault> {
+    consul.local().agent.get(&["acl", "token", "self"], Some(&token.secret)).await
+}
+
+/// A new token may take some seconds to reach every server.
+async fn persist<T>(attempt: impl AsyncFn() -> Result<T, Fault>) -> Result<T, Fault> {
+    for _ in 0..10 {
+        match attempt().await {
+            Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,
+            done => return done,
+        }
+    }
+    attempt().await
+}

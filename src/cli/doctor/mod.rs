@@ -1,0 +1,91 @@
+//! `doctor`: from a symptom to its cause. Each line says ok, or what to do.
+
+mod chain;
+mod consul;
+mod native;
+mod node;
+mod report;
+mod traps;
+mod usage;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use self::report::Report;
+use super::Format;
+use super::access::Access;
+use crate::nomad::{Group, Job, Nomad};
+
+#[derive(clap::Args)]
+pub struct Patient {
+    /// An allocation's ID or the beginning of it, or a job file ("-" for standard input)
+    #[arg(value_name = "ALLOC|FILE")]
+    subject: Option<String>,
+    /// Only this task's login is tried [default: all]
+    task: Option<String>,
+    /// A variable of the job file
+    #[arg(long, value_name = "KEY=VALUE")]
+    var: Vec<String>,
+    /// A file of such variables
+    #[arg(long, value_name = "FILE")]
+    var_file: Vec<String>,
+}
+
+pub async fn doctor(state_dir: &Path, patient: Patient, format: Format) -> Result<bool> {
+    let nomad = Nomad::from_environment()?;
+    let is_id = |text: &str| text.len() >= 2 && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    let (alloc, file) = match patient.subject.as_deref().map(str::trim) {
+        Some(id) if is_id(id) && !Path::new(id).is_file() => {
+            (Some(nomad.allocation(&id.to_lowercase()).await?), None)
+        }
+        Some(path) => {
+            let vars = patient.var.iter().map(|var| format!("-var={var}"));
+            let flags: Vec<_> =
+                vars.chain(patient.var_file.iter().map(|file| format!("-var-file={file}"))).collect();
+            (None, Some(Job::from_file(path, &flags)?))
+        }
+        None => (None, None),
+    };
+    let job = file.as_ref().or(alloc.as_ref().and_then(|alloc| alloc.job.as_ref()));
+    let mut groups: Vec<&Group> = job.iter().flat_map(|job| &job.task_groups).collect();
+    groups.retain(|group| alloc.as_ref().is_none_or(|alloc| alloc.task_group == group.name));
+    let tasks = || groups.iter().flat_map(|group| &group.tasks);
+    let wanted_task = patient.task.as_deref().map(str::trim);
+    ensure!(
+        wanted_task.is_none_or(|wanted| tasks().any(|task| task.name == wanted)),
+        "there is no such task; name one of: {}",
+        Vec::from_iter(tasks().map(|task| &*task.name)).join(", ")
+    );
+
+    let mut report = Report::new(format);
+    let access = Access::new(state_dir).await?;
+    let agent = nomad.agent().await;
+    // A job file is often checked far from any node, and a job without keeper needs no plugin.
+    let needs_plugin = file.is_none() && (job.is_none() || tasks().any(usage::is_ours));
+    node::check(&mut report, &access.plugin, &agent, needs_plugin);
+    let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
+    let methods = kept.iter().map(|token| token.auth_method()).chain(job.is_none().then_some(None));
+    let datacenter = consul::check(&mut report, &access, methods.collect()).await;
+
+    if job.is_some() {
+        let cluster =
+            native::Cluster::ask(&mut report, &nomad, agent.as_ref().ok(), alloc.as_ref(), &access).await;
+        for group in &groups {
+            let problems = [traps::find(group), native::find(group, &cluster, datacenter)].concat();
+            report.all_clear_or(
+                &format!("group {}", group.name),
+                "nothing in it is known to go wrong",
+                problems,
+            );
+        }
+    }
+    if let Some(alloc) = &alloc {
+        let is_wanted = |name: &str| wanted_task.is_none_or(|wanted| wanted == name);
+        for task in tasks().filter(|task| is_wanted(&task.name)) {
+            let token = kept.iter().find(|token| token.task.name == task.name);
+            chain::check(&mut report, &access.consul, agent.as_ref().ok(), alloc, &task.name, token).await?;
+        }
+    }
+    report.finish()
+}

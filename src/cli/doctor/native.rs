@@ -1,0 +1,165 @@
+//! What goes wrong with the tokens that Nomad itself gets, which no driver can reach.
+
+use serde_json::Value as Json;
+
+use super::Report;
+use super::consul::Datacenter;
+use super::usage::kept_tokens;
+use crate::cli::access::Access;
+use crate::nomad::{Agent, Allocation, Group, Nomad, Service, Task};
+use crate::plugin::DRIVER;
+
+type Version = [u32; 3];
+
+const OWN_TOKENS_SINCE: Version = [1, 8, 0];
+const SAFE_DEREGISTRATION_SINCE: Version = [1, 9, 1];
+/// From here on it is a `consul` block, and no longer a template, that makes Nomad log a task in.
+const TEMPLATES_NEED_NO_LOGIN_SINCE: Version = [1, 10, 0];
+
+/// What could be found out. Each pair is for tasks, then for services.
+#[derive(Default)]
+pub struct Cluster {
+    oldest_client: Option<Version>,
+    client_lacks_token: bool,
+    implicit_identities: [bool; 2],
+    /// The auth method that Nomad logs in to, if its tokens expire.
+    expiring_methods: [Option<String>; 2],
+}
+
+impl Cluster {
+    pub async fn ask(
+        report: &mut Report,
+        nomad: &Nomad,
+        agent: Option<&Agent>,
+        alloc: Option<&Allocation>,
+        access: &Access,
+    ) -> Self {
+        let Some(agent) = agent else { return Self::default() };
+        let mut nodes = nomad.nodes().await.map_err(|error| report.skip("nomad", error)).unwrap_or_default();
+        nodes.retain(|node| alloc.map_or(node.status != "down", |alloc| alloc.node_id == node.id));
+        if agent.node_id().is_none() {
+            report.skip(
+                "nomad",
+                "this agent is no client, so whether clients have a Consul token is not checked",
+            );
+        }
+        let mut expiring_methods = [None, None];
+        for (name, slot) in agent.auth_methods().into_iter().zip(&mut expiring_methods) {
+            let path = ["acl", "auth-method", name];
+            match access.consul.local().agent.get::<Json>(&path, access.operator_token.as_ref()).await {
+                Ok(method) => {
+                    *slot = method["MaxTokenTTL"]
+                        .as_str()
+                        .filter(|ttl| !["", "0s"].contains(ttl))
+                        .map(|_| name.into())
+                }
+                Err(fault) => {
+                    let reason = format!(
+                        "to look for MaxTokenTTL on {name:?}, set CONSUL_HTTP_TOKEN to one with acl:read: {fault}"
+                    );
+                    report.skip("auth method", reason);
+                    break;
+                }
+            }
+        }
+        Self {
+            oldest_client: nodes.iter().filter_map(|node| version(&node.version)).min(),
+            client_lacks_token: agent.node_id().is_some() && !agent.has_consul_token(),
+            implicit_identities: agent.implicit_identities(),
+            expiring_methods,
+        }
+    }
+
+    fn predates(&self, release: Version) -> bool {
+        self.oldest_client.is_some_and(|oldest| oldest < release)
+    }
+
+    fn logs_in_task(&self, group: &Group, task: &Task) -> bool {
+        let is_implied = match self.predates(TEMPLATES_NEED_NO_LOGIN_SINCE) {
+            true => !task.templates.is_empty(),
+            false => task.consul.is_some() || group.consul.is_some(),
+        };
+        (self.implicit_identities[0] && is_implied)
+            || task.identities.iter().any(|one| one.name == "consul_default")
+    }
+
+    fn logs_in_service(&self, service: &Service) -> bool {
+        service.provider != "nomad" && (self.implicit_identities[1] || service.identity.is_some())
+    }
+}
+
+fn version(text: &str) -> Option<Version> {
+    let mut numbers = text.split(['.', '-', '+']).map(|number| number.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
+}
+
+/// Pure.
+pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<String> {
+    let mut problems = Vec::new();
+    let tasks: Vec<_> = group.tasks.iter().filter(|task| cluster.logs_in_task(group, task)).collect();
+    let services: Vec<_> = group.all_services().filter(|service| cluster.logs_in_service(service)).collect();
+    let unkept: Vec<_> =
+        tasks.iter().filter(|task| kept_tokens(group).all(|kept| kept.task.name != task.name)).collect();
+
+    if tasks.len() > 1 && !unkept.is_empty() && cluster.predates(OWN_TOKENS_SINCE) {
+        problems.push(format!(
+            "Nomad before 1.8.0 gives all of {:?} the token of one of them. Upgrade Nomad, or serve them with a keeper companion",
+            Vec::from_iter(tasks.iter().map(|task| &task.name))
+        ));
+    }
+    for task in unkept {
+        let mut identities = task.identities.iter().filter(|one| one.name == "consul_default" && one.ttl > 0);
+        if let Some(identity) = identities.find(|one| !["", "noop"].contains(&&*one.change_mode)) {
+            problems.push(format!(
+                "task {:?} gets a {} at each JWT renewal, though Nomad never replaces its Consul token, even a dead one. \
+                 Remove the identity's change_mode, and serve the task with a keeper companion",
+                task.name, identity.change_mode
+            ));
+        }
+    }
+    for service in group.all_services().filter(|_| cluster.client_lacks_token) {
+        let connect = &service.connect;
+        let has_proxy = connect["SidecarService"].is_object() || connect["Gateway"].is_object();
+        if has_proxy && connect["SidecarTask"]["Driver"] != DRIVER {
+            problems.push(format!(
+                "the proxy of service {:?} would start with an empty x-consul-token, as the Nomad client has no Consul token. \
+                 Set consul.token in the client's configuration, or run the sidecar_task on the keeper driver",
+                service.name
+            ));
+        }
+    }
+    if datacenter == Datacenter::LacksReplication && !(tasks.is_empty() && services.is_empty()) {
+        problems.push(
+            "Nomad's own login fails with a 500 in this datacenter, before any driver is called. Set \
+             acl.enable_token_replication and a replication token on its Consul servers"
+                .into(),
+        );
+    }
+    if let Some(service) = services.first().filter(|_| cluster.predates(SAFE_DEREGISTRATION_SINCE)) {
+        problems.push(format!(
+            "Nomad before 1.9.1 deregisters service {:?} with a token that may be gone by then, which leaves it in the \
+             catalog and blocks the node's other services. Upgrade Nomad, or use keeper's service block",
+            service.name
+        ));
+    }
+    let in_use =
+        cluster.expiring_methods.iter().zip([tasks.len(), services.len()]).filter(|(_, users)| *users > 0);
+    if let Some(method) = in_use.into_iter().find_map(|(method, _)| method.as_ref()) {
+        problems.push(format!(
+            "auth method {method:?} has a MaxTokenTTL, but Nomad logs in to it and never renews its tokens. Remove it there, \
+             and set it on a method that only keeper uses"
+        ));
+    }
+    problems
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_compare_by_number() {
+        assert!(version("1.9.7+ent") < version("1.10.0-beta.1") && version("1.9.7+ent") == Some([1, 9, 7]));
+        assert_eq!(version("unknown"), None);
+    }
+}

@@ -1,0 +1,49 @@
+//! Whether the plugin is installed and loaded here, and what the kernel lets it enforce.
+
+use anyhow::Result;
+
+use super::Report;
+use crate::cli::output::short;
+use crate::nomad::Agent;
+use crate::plugin::{BINARY, NodeStatus};
+use crate::sandbox::Isolation;
+
+pub fn check(report: &mut Report, plugin: &Result<NodeStatus>, agent: &Result<Agent>, needs_plugin: bool) {
+    if let Err(error) = agent {
+        report.skip("nomad", error);
+    }
+    let status = match plugin {
+        Ok(status) => status,
+        Err(_) if !needs_plugin => return report.skip("plugin", "none answers here, so no node is checked"),
+        Err(error) => {
+            let dir = agent.as_ref().ok().filter(|agent| agent.node_id().is_some()).map(Agent::plugin_dir);
+            return report.fail("plugin", match dir {
+                Some(dir) if matches!(dir.join(BINARY).try_exists(), Ok(false)) => {
+                    format!("it is not installed: run `{BINARY} install --plugin-dir {}`", dir.display())
+                }
+                Some(_) => format!("{error:#}. If the agent has not loaded it, add plugin \"{BINARY}\" {{}} and restart the agent"),
+                None => format!("{error:#}"),
+            });
+        }
+    };
+    let problems = status.upgrade_refused.iter().chain(&status.tasks.refused).cloned().collect();
+    report.all_clear_or("plugin", &format!("version {} is installed and loaded", status.version), problems);
+
+    match (status.sandbox, status.sandbox.check()) {
+        (Isolation::Off, _) => report.ok("kernel", "the sandbox is switched off"),
+        (_, Ok(())) => {
+            report.ok("kernel", format!("the sandbox enforces: {}", status.sandbox.enforced().join(", ")))
+        }
+        (_, Err(error)) if needs_plugin => {
+            report.fail("kernel", format!("{error:#}. Companions work without it"))
+        }
+        (_, Err(error)) => report.skip("kernel", error),
+    }
+    let degraded = status.tasks.tokens.iter().filter(|token| token.fault.is_some());
+    if let (Some(first), count) = (degraded.clone().next(), degraded.count()) {
+        report.skip(
+            "tokens",
+            format!("{count} are degraded; run `{BINARY} doctor {}` for one", short(&first.owner.alloc_id)),
+        );
+    }
+}

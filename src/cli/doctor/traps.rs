@@ -1,0 +1,121 @@
+//! Mistakes in a job that uses keeper, each with the lines to change. Pure.
+
+use super::usage::{KeptToken, kept_tokens, served_by};
+use crate::nomad::{Group, Task};
+use crate::secrets::{TEMPLATE, TOKEN_VARIABLES};
+
+pub fn find(group: &Group) -> Vec<String> {
+    let mut traps = Vec::new();
+    let kept: Vec<_> = kept_tokens(group).collect();
+    for task in &group.tasks {
+        let token = kept.iter().find(|token| token.task.name == task.name);
+        let of_token =
+            token.map(|token| [of_identity(token), of_templates(token), of_services(group, token)].concat());
+        let is_served = token.is_some_and(|token| token.companion.is_some());
+        let all = of_token
+            .into_iter()
+            .flatten()
+            .chain(of_companion(group, task))
+            .chain(of_serving(task, is_served));
+        traps.extend(all.map(|trap| format!("task {:?} {trap}", task.name)));
+    }
+    traps
+}
+
+fn those_that_hold<const N: usize>(traps: [(bool, String); N]) -> Vec<String> {
+    traps.into_iter().filter_map(|(holds, trap)| holds.then_some(trap)).collect()
+}
+
+fn of_identity(token: &KeptToken) -> Vec<String> {
+    let wanted = token.identity();
+    let named = |name: &String| token.task.identities.iter().find(|one| one.name == *name);
+    let Some(identity) = wanted.names().iter().find_map(named) else {
+        return vec![format!("has no identity to log in with. Add:\n{}", wanted.block())];
+    };
+    let block = format!("identity {:?}", identity.name);
+    let place = if token.companion.is_some() { "its template" } else { "its config { consul { } } block" };
+    those_that_hold([
+        (!identity.file, format!("gets no JWT file. Add to {block}:\nfile = true")),
+        (
+            !identity.filepath.is_empty(),
+            format!(
+                "has its JWT where keeper does not look. Remove from {block}:\nfilepath = {:?}",
+                identity.filepath
+            ),
+        ),
+        (identity.ttl == 0, format!("has a JWT that Nomad never renews. Add to {block}:\nttl = \"1h\"")),
+        (
+            !["", "noop"].contains(&&*identity.change_mode),
+            format!(
+                "is disturbed at each JWT renewal, though its token stays the same. Move from {block} to {place}:\n\
+                 change_mode = {:?}",
+                identity.change_mode
+            ),
+        ),
+    ])
+}
+
+fn of_templates(token: &KeptToken) -> Vec<String> {
+    let renders_nomads_token = |text: &str| {
+        let text: String = text.split_whitespace().collect::<String>().replace('`', "\"");
+        TOKEN_VARIABLES.iter().any(|name| text.contains(&format!("env\"{name}\"")))
+    };
+    let templates =
+        token.task.templates.iter().filter(|template| renders_nomads_token(&template.embedded_tmpl));
+    let owner = if token.companion.is_some() { "the companion's" } else { "its" };
+    let trap = |destination: &str| {
+        format!(
+            "has a template that renders Nomad's token with `env`, and that token is not kept alive. Replace it with this, \
+             in {owner} consul block:\nfile {{\n  destination = {destination:?}\n  data        = \"... {{{{token}}}} ...\"\n}}"
+        )
+    };
+    templates.map(|template| trap(&template.dest_path)).collect()
+}
+
+fn of_services(group: &Group, token: &KeptToken) -> Vec<String> {
+    let is_unchecked = group.all_services().all(|service| service.checks.is_empty());
+    let trap = "has keeper services, but no check that a deployment can see, so a broken release would count as healthy. \
+        Add to the task:\nservice {\n  provider = \"nomad\"\n  port     = \"http\"\n  check {\n    type     = \"tcp\"\n    \
+        interval = \"10s\"\n    timeout  = \"2s\"\n  }\n}";
+    those_that_hold([(is_unchecked && !token.options()["service"].is_null(), trap.into())])
+}
+
+fn of_companion(group: &Group, task: &Task) -> Vec<String> {
+    let unknown = served_by(task).filter(|name| group.tasks.iter().all(|other| other.name != *name));
+    let mut traps: Vec<_> = unknown
+        .map(|name| format!("serves {name:?}, which is no task of its group. Correct the name"))
+        .collect();
+    if served_by(task).next().is_some() && !(task.lifecycle.hook == "prestart" && task.lifecycle.sidecar) {
+        traps.push("must start first and keep running. Add:\nlifecycle {\n  hook    = \"prestart\"\n  sidecar = true\n}".into());
+    }
+    traps
+}
+
+fn of_serving(task: &Task, is_served: bool) -> Vec<String> {
+    // `${NOMAD_TASK_DIR}/consul.env.tpl` is the same file.
+    let name = TEMPLATE.trim_start_matches("local");
+    let has_template = task.templates.iter().any(|template| template.source_path.ends_with(name));
+    let hook = &task.lifecycle.hook;
+    those_that_hold([
+        (
+            is_served && !has_template,
+            format!(
+                "would start before it has its token, and hear of no new one. Add:\ntemplate {{\n  source      = {TEMPLATE:?}\n  \
+                 destination = \"secrets/consul.env\"\n  env         = true\n}}"
+            ),
+        ),
+        (
+            !is_served && has_template,
+            format!(
+                "has keeper's template, but no companion serves it. Add to one:\nserve = [{:?}]",
+                task.name
+            ),
+        ),
+        (
+            is_served && ["prestart", "poststop"].contains(&&**hook),
+            format!(
+                "is a {hook} task, which a companion cannot serve. Take it out of serve, and set:\ndriver = \"keeper\""
+            ),
+        ),
+    ])
+}

@@ -1,0 +1,93 @@
+//! The parts of a job that bear on Consul tokens, as Nomad's JSON has them.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value as Json;
+
+/// Declares parts of a job. Go writes null for whatever is unset, lists included.
+macro_rules! parts {
+    ($(pub struct $part:ident { $($(#[$meta:meta])* $field:ident: $type:ty,)+ })+) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "PascalCase")]
+        pub struct $part {
+            $($(#[$meta])* #[serde(deserialize_with = "or_default")] pub $field: $type,)+
+        }
+    )+};
+}
+
+fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+parts! {
+    pub struct Job {
+        task_groups: Vec<Group>,
+    }
+
+    pub struct Group {
+        name: String,
+        tasks: Vec<Task>,
+        services: Vec<Service>,
+        consul: Option<Json>,
+    }
+
+    pub struct Task {
+        name: String,
+        driver: String,
+        config: Json,
+        identities: Vec<Identity>,
+        templates: Vec<Template>,
+        services: Vec<Service>,
+        lifecycle: Lifecycle,
+        consul: Option<Json>,
+    }
+
+    pub struct Identity {
+        name: String,
+        file: bool,
+        filepath: String,
+        #[serde(rename = "TTL")]
+        ttl: i64,
+        change_mode: String,
+    }
+
+    pub struct Template {
+        source_path: String,
+        dest_path: String,
+        embedded_tmpl: String,
+    }
+
+    pub struct Lifecycle {
+        hook: String,
+        sidecar: bool,
+    }
+
+    pub struct Service {
+        name: String,
+        provider: String,
+        checks: Vec<Json>,
+        identity: Option<Json>,
+        connect: Json,
+    }
+}
+
+impl Job {
+    /// Has `nomad` parse the file, so that its variables and functions mean what they do in `nomad job run`.
+    pub fn from_file(path: &str, flags: &[String]) -> Result<Self> {
+        let mut nomad = Command::new("nomad");
+        nomad.args(["job", "run", "-output"]).args(flags).args(path.ends_with(".json").then_some("-json"));
+        let output = nomad.args(["--", path]).stdin(Stdio::inherit()).output();
+        let output = output.context("cannot run `nomad`, which parses job files; put it on PATH")?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(Self::deserialize(&serde_json::from_slice::<Json>(&output.stdout)?["Job"])?)
+    }
+}
+
+impl Group {
+    /// Those of the group and those of its tasks.
+    pub fn all_services(&self) -> impl Iterator<Item = &Service> {
+        self.services.iter().chain(self.tasks.iter().flat_map(|task| &task.services))
+    }
+}

@@ -1,0 +1,188 @@
+//! Nomad's HTTP API, for the operator's commands. The plugin itself never calls it.
+
+mod job;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::{Client, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+
+pub use job::{Group, Job, Service, Task};
+
+use crate::http::{Endpoint, Tls, flag, variable};
+
+pub struct Nomad {
+    endpoint: Endpoint,
+    client: Client,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Allocation {
+    #[serde(rename = "ID")]
+    pub id: String,
+    #[serde(rename = "NodeID")]
+    pub node_id: String,
+    #[serde(rename = "JobID")]
+    pub job_id: String,
+    pub namespace: String,
+    pub task_group: String,
+    client_status: String,
+    #[serde(default)]
+    task_states: Json,
+    /// Absent in a list.
+    pub job: Option<Job>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub status: String,
+    pub version: String,
+}
+
+/// What an agent says of itself.
+#[derive(Deserialize)]
+pub struct Agent {
+    config: Json,
+    stats: Json,
+}
+
+impl Nomad {
+    /// From the variables that Nomad's own client reads.
+    pub fn from_environment() -> Result<Self> {
+        let path = |name| variable(name).map(PathBuf::from);
+        let tls = Tls {
+            ca_file: path("NOMAD_CACERT"),
+            ca_path: path("NOMAD_CAPATH"),
+            cert_file: path("NOMAD_CLIENT_CERT"),
+            key_file: path("NOMAD_CLIENT_KEY"),
+            server_name: variable("NOMAD_TLS_SERVER_NAME"),
+            skip_verify: flag("NOMAD_SKIP_VERIFY", variable("NOMAD_SKIP_VERIFY"))? == Some(true),
+        };
+        let address = variable("NOMAD_ADDR").unwrap_or("127.0.0.1:4646".into());
+        let use_tls = !address.contains("://") && (tls.ca_file.is_some() || tls.ca_path.is_some());
+        let endpoint = Endpoint::new(&address, 4646, use_tls, tls).context("NOMAD_ADDR")?;
+        let client = endpoint.client(&endpoint.read_pem()?)?.timeout(Duration::from_secs(60)).build()?;
+        Ok(Self { endpoint, client })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
+        let mut request = self.client.get(self.endpoint.url(path)).query(query);
+        request = request.query(&[("region", variable("NOMAD_REGION"))]);
+        if let Some(token) = variable("NOMAD_TOKEN") {
+            request = request.header("X-Nomad-Token", token);
+        }
+        if let Some(auth) = variable("NOMAD_HTTP_AUTH") {
+            let (user, password) = auth.split_once(':').unwrap_or((&auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
+        let address = &self.endpoint.address;
+        let reply = request.send().await.map_err(|error| {
+            let detail = anyhow::Error::from(error).root_cause().to_string();
+            anyhow::anyhow!("cannot reach Nomad at {address}: start it, or set NOMAD_ADDR ({detail})")
+        })?;
+        match reply.status() {
+            StatusCode::OK => {
+                reply.json().await.with_context(|| format!("{address} does not answer as Nomad does"))
+            }
+            StatusCode::FORBIDDEN => {
+                bail!("Nomad denied reading {}: set NOMAD_TOKEN to a token that may", path[0])
+            }
+            status => bail!("Nomad answered {status}: {:.300}", reply.text().await?.trim()),
+        }
+    }
+
+    pub async fn agent(&self) -> Result<Agent> {
+        self.get(&["agent", "self"], &[]).await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>> {
+        self.get(&["nodes"], &[]).await
+    }
+
+    /// Fails, and never gives an empty list, if the token may not read the namespace.
+    pub async fn allocations(&self, namespace: &str) -> Result<Vec<Allocation>> {
+        self.get(&["allocations"], &[("namespace", namespace), ("task_states", "false")]).await
+    }
+
+    pub async fn allocation(&self, prefix: &str) -> Result<Allocation> {
+        // Nomad matches whole bytes of an id.
+        let is_odd = prefix.replace('-', "").len() % 2 == 1;
+        let bytes = &prefix[..prefix.len() - usize::from(is_odd)];
+        let mut found: Vec<Allocation> =
+            self.get(&["allocations"], &[("namespace", "*"), ("prefix", bytes)]).await?;
+        found.retain(|alloc| alloc.id.starts_with(prefix));
+        let ids: Vec<_> = found.iter().map(|alloc| &*alloc.id).take(10).collect();
+        ensure!(!ids.is_empty(), "no allocation that NOMAD_TOKEN may read begins with {prefix:?}");
+        ensure!(
+            ids.len() == 1,
+            "{prefix:?} matches several allocations, so give more of the ID: {}",
+            ids.join(", ")
+        );
+        self.get(&["allocation", ids[0]], &[("namespace", &found[0].namespace)]).await
+    }
+}
+
+impl Allocation {
+    /// One that is only cut off from the servers, and so "unknown", may well be running.
+    pub fn is_over(&self) -> bool {
+        ["complete", "failed", "lost"].contains(&&*self.client_status)
+    }
+
+    /// Why the task could not be started, unless it has been since.
+    pub fn start_failure(&self, task: &str) -> Option<&str> {
+        let events = self.task_states[task]["Events"].as_array()?;
+        let telling = ["Started", "Driver Failure", "Setup Failure"];
+        let last = events.iter().rfind(|event| telling.iter().any(|kind| event["Type"] == *kind))?;
+        last["DisplayMessage"].as_str().filter(|_| last["Type"] != "Started")
+    }
+}
+
+impl Agent {
+    /// `None` for an agent that is only a server.
+    pub fn node_id(&self) -> Option<&str> {
+        self.stats["client"]["node_id"].as_str()
+    }
+
+    pub fn plugin_dir(&self) -> PathBuf {
+        text(&self.config["PluginDir"]).map_or_else(|| self.data_dir().join("plugins"), Into::into)
+    }
+
+    pub fn alloc_dir(&self) -> PathBuf {
+        text(&self.config["Client"]["AllocDir"]).map_or_else(|| self.data_dir().join("alloc"), Into::into)
+    }
+
+    fn data_dir(&self) -> PathBuf {
+        text(&self.config["DataDir"]).unwrap_or_default().into()
+    }
+
+    pub fn has_consul_token(&self) -> bool {
+        text(&self.consul()["Token"]).is_some()
+    }
+
+    /// Whether servers give an identity to each task, and to each service, that has none.
+    pub fn implicit_identities(&self) -> [bool; 2] {
+        ["TaskIdentity", "ServiceIdentity"].map(|name| self.consul()[name].is_object())
+    }
+
+    /// Where Nomad itself logs in for tasks, and for services.
+    pub fn auth_methods(&self) -> [&str; 2] {
+        ["TaskIdentityAuthMethod", "ServiceIdentityAuthMethod"]
+            .map(|name| text(&self.consul()[name]).unwrap_or("nomad-workloads"))
+    }
+
+    fn consul(&self) -> &Json {
+        &self.config["Consuls"][0]
+    }
+}
+
+fn text(value: &Json) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}

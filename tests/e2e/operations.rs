@@ -1,0 +1,114 @@
+//! `status`, `rotate`, `sweep` and the metrics.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use crate::support::*;
+
+e2e!(status_and_rotate_serve_a_full_node);
+fn status_and_rotate_serve_a_full_node(setup: Setup) {
+    let cluster = setup
+        .plugin("log_collection = \"driver\"\nmetrics_address = \"localhost:9464\"")
+        .file("nomad.d/trace.hcl", "")
+        .start();
+    let tasks = Vec::from_iter((0..10).map(|n| {
+        Task::script(&format!("t{n}"), "exec sleep 999").lasting().consul("change_mode = \"noop\"")
+    }));
+    let allocs = cluster.allocs(&cluster.submit(&job("full", &[group("g", "count = 50", &tasks)])), 50);
+    allocs.iter().for_each(|alloc| _ = alloc.await_state("t9", "running"));
+    cluster.consul.bind(cluster.method_without_rules(json!("1h")), "any", "");
+    let odd = cluster.run("odd\"\\job", &[Task::listener("t").consul("auth_method = \"bare\"")]);
+    odd.await_state("t", "running");
+    until_eq(|| items(&cluster.status()["tokens"]).filter(|token| token["state"] == "ok").count(), 501);
+
+    let (alloc, old) = (&allocs[0], allocs[0].token("t3"));
+    let (is_done, said) = cluster.keeper(&["rotate", &alloc.id[..8].to_uppercase(), "t3"]);
+    let accessor = string(&cluster.consul.token(&alloc.token("t3")).unwrap()["AccessorID"]);
+    assert!(is_done && said.contains(&accessor) && alloc.token("t3") != old, "{said}");
+    assert_says(&cluster.keeper(&["rotate", &alloc.id, "t33"]).1, "these do: t0, t1");
+
+    let (_, table) = cluster.keeper(&["status"]);
+    assert!(table.lines().count() == 504 && table.lines().all(|line| line.len() <= 120), "{table}");
+    let row = table.lines().find(|line| line.contains(&accessor[..8])).unwrap();
+    assert!(row.contains("ago, requested") && row.contains("1 logout"), "{row}");
+    assert!(!table.contains(&alloc.token("t3")[..8]));
+    let outsider = format!(
+        "cp {KEEPER} /run/k; setpriv --reuid nobody /run/k status --state-dir /run/c/keeper 2>&1 || true"
+    );
+    assert_says(&shell(&outsider), "run this as the Nomad agent's user");
+
+    cluster.run("refused", &[Task::listener("t").consul("auth_method = \"nope\"")]).failure("t");
+    let page = http().get("http://127.0.0.1:9464/metrics").send().unwrap().text().unwrap();
+    for line in [
+        "login_failures_total{cause=\"auth_method\"} 1",
+        "rotations_total{reason=\"requested\"} 1",
+        "odd\\\"\\\\job",
+    ] {
+        assert_says(&page, line);
+    }
+    let promtool = |args: &[&str], input: &str| {
+        let output = feed(Command::new(peer(&["promtool"])).args(args), input.as_bytes());
+        assert!(output.status.success(), "{}", text(&output));
+    };
+    promtool(&["check", "metrics"], &page);
+    let rules = project("plugin-spec/alerts.yml");
+    promtool(&["check", "rules", &rules], "");
+    for metric in shell(&format!("grep -o 'keeper_[a-z_]*' {rules}")).lines() {
+        assert_says(&page, &format!("\n{metric}"));
+    }
+}
+
+e2e!(sweep_finds_exactly_the_tokens_of_a_destroyed_node);
+fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
+    let cluster = setup.file("nomad-acls", "").start();
+    let consul = &cluster.consul;
+    let doomed = cluster.run_many("doomed", 3, Task::signalled("t").lasting());
+    let (node, orphans) = (string(&cluster.node()["ID"]), BTreeSet::from_iter(consul.our_tokens()));
+    doomed.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
+    cluster.stop("nomad", "KILL");
+    kill("KILL", cluster.plugin_pid());
+    doomed.iter().for_each(|alloc| kill("KILL", alloc.supervisor("t")));
+    shell("cd /run/c; grep -o '/run/c/nomad/[^ ]*' /proc/mounts | xargs umount; rm -rf nomad keeper");
+    cluster.start("nomad");
+    cluster.stop_job("doomed");
+    let live = cluster.run("live", &[Task::signalled("t").consul_default().lasting()]);
+    live.await_state("t", "running");
+    let description = consul.get(&format!("acl/token/{}", orphans.first().unwrap()))["Description"].clone();
+    consul.must("PUT", "acl/token", json!({"Description": description}));
+    let all = items(&consul.get("acl/tokens")).count();
+
+    let sweep = |args: &[&str]| {
+        let mut command = cluster.cli("nomad-driver-keeper");
+        command.arg("sweep").args(args);
+        command
+    };
+    let listed = |args: &[&str]| {
+        let outcome: Json = serde_json::from_str(&run(sweep(args).arg("--json"))).unwrap();
+        BTreeSet::from_iter(items(&outcome["tokens"]).map(|token| string(&token["accessor"])))
+    };
+    // Until its heartbeats are overdue, or it is purged, the node's allocations count as running.
+    cluster.nomad("POST", &format!("node/{node}/purge"), Json::Null);
+    watch(
+        || run(&mut sweep(&["--min-age=0s", "--yes"])),
+        |said| said.contains(&format!("add --node {node}")),
+    );
+    let at_once = ["--min-age=0s", "--node", &node[..8]];
+    assert_eq!((listed(&at_once), listed(&["--node", &node])), (orphans.clone(), BTreeSet::new()));
+
+    let rules = "namespace \"default\" { policy = \"read\" }\nnode { policy = \"read\" }";
+    cluster.nomad("POST", "acl/policy/narrow", json!({"Name": "narrow", "Rules": rules}));
+    let narrow = cluster.nomad("POST", "acl/token", json!({"Type": "client", "Policies": ["narrow"]}));
+    for (name, value, fix) in [
+        ("NOMAD_TOKEN", &*string(&narrow["SecretID"]), "every namespace"),
+        ("NOMAD_ADDR", "127.0.0.1:9", "cannot reach Nomad"),
+    ] {
+        let output = sweep(&at_once).arg("--yes").env(name, value).output().unwrap();
+        assert!(!output.status.success() && text(&output).contains(fix), "{}", text(&output));
+    }
+    assert_eq!(items(&consul.get("acl/tokens")).count(), all);
+    assert_says(&run(sweep(&at_once).arg("--yes")), "Deleted 3 of 3");
+    assert_eq!(
+        (items(&consul.get("acl/tokens")).count(), consul.owner(&live.token("t"))),
+        (all - 3, "t".into())
+    );
+}
