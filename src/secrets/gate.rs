@@ -21,7 +21,8 @@ pub(super) const TOKEN_FILE: &str = "secrets/keeper_token";
 // Beside `local/`, where a container sees neither and a migration copies neither.
 const GATE: &str = ".keeper-gate";
 const FIFO: &str = ".keeper-wait";
-const OPEN: &[u8] = b"open";
+const OPEN: &str = "open";
+const TURNED_AWAY: &str = "turned away";
 
 pub struct Gate<'a>(pub &'a TaskDir);
 
@@ -41,7 +42,7 @@ impl Gate<'_> {
     }
 
     pub(super) fn open(&self) -> Result<()> {
-        self.0.open()?.put(GATE, OPEN, Ownership::public())?;
+        self.0.open()?.put(GATE, OPEN.as_bytes(), Ownership::public())?;
         self.admit();
         Ok(())
     }
@@ -54,15 +55,15 @@ impl Gate<'_> {
 
     /// Ends the wait of a reader that will get no token, which fails its task.
     pub fn turn_away(&self) {
-        self.answer(b"");
+        self.answer(TURNED_AWAY);
     }
 
-    fn answer(&self, word: &[u8]) {
+    fn answer(&self, word: &str) {
         let fifo = self.0.open().and_then(|dir| dir.open_entry(FIFO, OFlags::WRONLY));
         if let Some(mut fifo) =
             fifo.ok().filter(|file| file.metadata().is_ok_and(|is| is.file_type().is_fifo()))
         {
-            let _ = fifo.write(word);
+            let _ = fifo.write(word.as_bytes());
         }
     }
 
@@ -70,10 +71,13 @@ impl Gate<'_> {
         let [gate, token] =
             [GATE, TOKEN_FILE].map(|file| go_string(self.0.path().join(file).as_os_str().as_bytes()));
         let variables = TOKEN_VARIABLES.map(|name| format!("{name}={{{{ $token }}}}\n")).concat();
-        // Nomad evaluates a template before its files have been read, so the branch without a token
-        // cannot raise an error. It is a line that no env file may have.
+        let failure =
+            failure("keeper: the companion stopped before this task had a token. Its events say why");
+        // Nomad evaluates a template before its files have been read, so the last branch cannot raise an
+        // error. It is a line that no env file may have.
         self.put_template(&format!(
-            r#"{{{{ $token := "" }}}}{{{{ if file {gate} }}}}{{{{ $token = file {token} }}}}{{{{ end -}}}}
+            r#"{{{{ $gate := file {gate} }}}}{{{{ $token := "" -}}}}
+{{{{ if eq $gate "{TURNED_AWAY}" }}}}{failure}{{{{ else if $gate }}}}{{{{ $token = file {token} }}}}{{{{ end -}}}}
 {{{{ if $token }}}}{variables}CONSUL_HTTP_TOKEN_FILE={{{{ print (env "NOMAD_SECRETS_DIR") "/keeper_token" | toJSON }}}}
 {{{{ else }}}}keeper has no token for this task
 {{{{ end }}}}"#
@@ -82,7 +86,7 @@ impl Gate<'_> {
 
     /// Makes the task fail with `message` if it starts from now on.
     pub fn refuse(&self, message: &str) -> Result<()> {
-        self.put_template(&format!("{{{{ parseInt {} }}}}", go_string(message.as_bytes()))).map(drop)
+        self.put_template(&failure(message)).map(drop)
     }
 
     fn put_template(&self, template: &str) -> Result<Dir> {
@@ -90,6 +94,11 @@ impl Gate<'_> {
         dir.put(TEMPLATE, template.as_bytes(), Ownership::public())?;
         Ok(dir)
     }
+}
+
+/// An action that fails with `message` in its error. Templates have no function for that.
+fn failure(message: &str) -> String {
+    format!("{{{{ parseInt {} }}}}", go_string(message.as_bytes()))
 }
 
 /// A Go string literal in which nothing can be taken for a quote or for a template's delimiter.

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use tokio::sync::RwLock;
-use tracing::warn;
+use tracing::{debug, warn};
 
 use super::companion::GRACE;
 use super::events::Events;
@@ -159,6 +159,7 @@ impl Node {
             let message = format!("The Consul token is no longer kept, so restart this task: {reason}");
             self.tokens.events.emit(&task.record.owner.alloc_id, &task.record.dir.task, message);
         }
+        debug!(task = task.record.dir.task, alloc_id = task.record.owner.alloc_id, "recovered");
         Ok(())
     }
 

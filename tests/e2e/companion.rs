@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use crate::support::*;
 
-const RESTART: &str = "change_mode = \"restart\"";
+const RESTART: &str = "env = true\nchange_mode = \"restart\"";
 const SIGNAL: &str = "change_mode = \"signal\"\nchange_signal = \"SIGHUP\"";
 
 fn served(task: Task, mode: &str) -> Task {
     let paths = "source = \"local/consul.env.tpl\"\ndestination = \"secrets/consul.env\"";
-    task.with(&format!("template {{\n{paths}\nenv = true\nsplay = \"0s\"\n{mode}\n}}"))
+    task.with(&format!("template {{\n{paths}\nsplay = \"0s\"\n{mode}\n}}"))
 }
 
 fn container(name: &str, mode: &str) -> Task {
@@ -22,7 +22,9 @@ fn container(name: &str, mode: &str) -> Task {
 fn starts_with_its_own_token(alloc: &Alloc, task: &str) -> String {
     let lines = alloc.await_lines(task, 1);
     let token = alloc.read(&format!("{task}/secrets/keeper_token"));
-    assert_eq!(lines, [format!("start env={token} file={token}")]);
+    // Nomad allows no signal for a template that sets variables.
+    let variable = if task == "signalled" { "" } else { &token };
+    assert_eq!(lines, [format!("start env={variable} file={token}")]);
     assert_eq!(alloc.cluster.consul.owner(&token), task);
     token
 }
@@ -49,14 +51,14 @@ fn containers_get_their_own_tokens(setup: Setup) {
     for path in ["nomad/jobs", "nomad/jobs/p1", "nomad/jobs/p1/g", "nomad/jobs/p1/g/a"] {
         cluster.nomad("PUT", &format!("var/{path}"), json!({"Items": {"a": "b"}}));
     }
-    let names = ["a", "b", "late"];
+    let names = ["a", "signalled", "late"];
     let late = container("late", RESTART).lifecycle("poststart", true);
     let alloc = cluster.run(
         "p1",
         &[
             Task::companion(&names),
             container("a", RESTART),
-            container("b", SIGNAL).with("user = \"1000\""),
+            container("signalled", SIGNAL).with("user = \"1000\""),
             late,
         ],
     );
@@ -74,8 +76,8 @@ fn containers_get_their_own_tokens(setup: Setup) {
     let a = alloc.revoke("a");
     assert_eq!(alloc.await_lines("a", 2)[1], format!("start env={a} file={a}"));
     assert_eq!(counts(), [2, 1, 1]);
-    let b = alloc.revoke("b");
-    assert_eq!(alloc.await_lines("b", 2)[1], format!("hup env={} file={b}", tokens[1]));
+    let b = alloc.revoke("signalled");
+    assert_eq!(alloc.await_lines("signalled", 2)[1], format!("hup env= file={b}"));
 
     // Nothing below may change a token, or restart anything but what is named.
     let tokens = names.map(|name| alloc.token(name));
@@ -98,7 +100,10 @@ fn containers_get_their_own_tokens(setup: Setup) {
 e2e!(other_drivers_are_served_and_nomads_own_token_loses, v1_7_7, v1_11_3);
 fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
     let cluster = setup
-        .file("nomad.d/chroot.hcl", "client {\nchroot_env { \"/run/c/image/bin\" = \"/bin\" }\n}")
+        .file(
+            "nomad.d/chroot.hcl",
+            "client {\nchroot_env { \"/run/c/image/bin\" = \"/bin\", \"/etc/passwd\" = \"/etc/passwd\" }\n}",
+        )
         .start_with_docker();
     let expiring = Task::companion(&["t"]).consul(cluster.expiring_method());
     let expiring = cluster.run("expiring", &[expiring, container("t", RESTART)]);
@@ -155,6 +160,8 @@ fn nobody_waits_in_silence(setup: Setup) {
     let misspelt = with("misspelt", Task::companion(&["tt"]), usual());
     let anonymous = with("anonymous", Task::companion(&["t"]), usual().anonymous());
     let refused = with("refused", Task::companion(&["t"]).consul("auth_method = \"nope\""), usual());
+    let abandoned =
+        with("abandoned", Task::companion(&["t"]).consul("auth_method = \"nope\""), container("t", SIGNAL));
     let main = || Task::listener("main").anonymous();
     let early =
         cluster.run("early", &[Task::companion(&["t"]), usual().lifecycle("prestart", false), main()]);
@@ -179,7 +186,12 @@ fn nobody_waits_in_silence(setup: Setup) {
     late.await_state("main", "running");
     cluster.stop_job("late");
     assert_says(&late.failure("t"), "A poststop task cannot be served");
-    for alloc in [outside, misspelt, anonymous, refused, early, late] {
+    // The plugin ends Nomad's wait at the gate. This template sets no variables, so only an error stops its task.
+    cluster.stop_job("refused");
+    refused.await_state("t", "dead");
+    fs::write(abandoned.path("t/.keeper-wait"), "turned away").unwrap();
+    assert_says(&abandoned.failure("t"), "the companion stopped before this task had a token");
+    for alloc in [outside, misspelt, anonymous, refused, abandoned, early, late] {
         assert_eq!(alloc.lines("t"), [""; 0], "a task ran without a token");
     }
 }

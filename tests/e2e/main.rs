@@ -6,6 +6,7 @@ mod support;
 
 mod companion;
 mod doctor;
+mod examples;
 mod faults;
 mod limits;
 mod logs;

@@ -102,6 +102,10 @@ fn a_sidecar_gets_its_own_token_and_carries_traffic(setup: Setup) {
                 alloc.revoke(&proxy);
             }
             assert_eq!(alloc.await_lines(&proxy, starts).len(), starts);
+            watch(
+                || alloc.log(&proxy, "stderr"),
+                |log| log.matches("public listener starting").count() == starts,
+            );
             let token = alloc.token(&proxy);
             let bootstrap: Json =
                 serde_json::from_str(&alloc.read(&format!("{proxy}/secrets/envoy_bootstrap.json"))).unwrap();

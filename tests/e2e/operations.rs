@@ -60,7 +60,10 @@ fn status_and_rotate_serve_a_full_node(setup: Setup) {
 
 e2e!(sweep_finds_exactly_the_tokens_of_a_destroyed_node);
 fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
-    let cluster = setup.file("nomad-acls", "").start();
+    let cluster = setup
+        .file("nomad-acls", "")
+        .file("nomad-server.d/quick.hcl", "server { heartbeat_grace = \"8s\" }")
+        .start();
     let consul = &cluster.consul;
     let doomed = cluster.run_many("doomed", 3, Task::signalled("t").lasting());
     let (node, orphans) = (string(&cluster.node()["ID"]), BTreeSet::from_iter(consul.our_tokens()));
@@ -70,6 +73,7 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
     doomed.iter().for_each(|alloc| kill("KILL", alloc.supervisor("t")));
     shell("cd /run/c; grep -o '/run/c/nomad/[^ ]*' /proc/mounts | xargs umount; rm -rf nomad keeper");
     cluster.start("nomad");
+    until_eq(|| cluster.nomad("GET", &format!("node/{node}"), Json::Null)["Status"].clone(), json!("down"));
     cluster.stop_job("doomed");
     let live = cluster.run("live", &[Task::signalled("t").consul_default().lasting()]);
     live.await_state("t", "running");
@@ -86,7 +90,8 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
         let outcome: Json = serde_json::from_str(&run(sweep(args).arg("--json"))).unwrap();
         BTreeSet::from_iter(items(&outcome["tokens"]).map(|token| string(&token["accessor"])))
     };
-    // Until its heartbeats are overdue, or it is purged, the node's allocations count as running.
+    until_eq(|| listed(&["--min-age=0s"]), orphans.clone());
+    // A node that Nomad does not know could be another cluster's.
     cluster.nomad("POST", &format!("node/{node}/purge"), Json::Null);
     watch(
         || run(&mut sweep(&["--min-age=0s", "--yes"])),

@@ -68,7 +68,7 @@ fn planted_files_reach_nothing_and_block_nobody(setup: Setup) {
     let plant = |how: &str, path: &str| match how {
         "symlink" => format!("ln -s /run/canary/file {path}"),
         "parent" => format!("ln -s /run/canary {path}"),
-        "hard" => format!("echo CANARY > {path}.twin && ln {path}.twin {path}"),
+        "hard" => format!("echo CAN''ARY > {path}.twin && ln {path}.twin {path}"),
         "fifo" => format!("mkfifo {path}"),
         _ => format!("truncate -s 100G {path}"),
     };

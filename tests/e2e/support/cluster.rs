@@ -274,7 +274,8 @@ impl Drop for Cluster {
             !secrets.is_empty() || !Path::new(&self.path("consul.pid")).exists(),
             "found no secret to look for"
         );
-        assert_eq!(uuids(&seen).find(|word| secrets.contains(*word)), None, "a token was logged");
+        let has_token = |line: &&str| uuids(line).any(|word| secrets.contains(word));
+        assert_eq!(seen.lines().find(has_token), None, "a token was logged");
         assert_eq!(seen.lines().find(|line| line.contains("eyJhbGci")), None, "a JWT was logged");
     }
 }

@@ -6,7 +6,7 @@ use std::fmt;
 pub const IDENTITY: &str = "name = \"consul\"\naud = [\"consul.io\"]\nttl = \"20s\"\nfile = true";
 
 /// Prints a line at its start and at each SIGHUP, with the token in its environment and in its file.
-const LISTENER: &str = r#"say() { echo "$1 env=$CONSUL_HTTP_TOKEN file=$(cat $NOMAD_SECRETS_DIR/consul_token)"; }
+const LISTENER: &str = r#"say() { echo "$1 env=$CONSUL_HTTP_TOKEN file=$(cat "$NOMAD_SECRETS_DIR/consul_token")"; }
 trap 'say hup' HUP; trap 'exit 0' INT TERM; say start; while :; do sleep 1000 & wait $!; done"#;
 
 #[derive(Clone)]

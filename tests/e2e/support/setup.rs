@@ -10,7 +10,7 @@ use super::*;
 pub struct Setup(pub(super) ());
 
 impl Setup {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         Self(()).file("nomad.d/trace.hcl", "log_level = \"trace\"")
     }
 

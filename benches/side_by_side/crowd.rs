@@ -1,0 +1,158 @@
+//! What only keeper does, with 50 tasks and with 500.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::measure::*;
+use crate::support::*;
+use crate::{DRIVER_LOGS, clear, configure};
+
+const REQUESTS: &str = "keeper_consul_requests_total";
+const HTTPS: &str = "consul {\naddress = \"127.0.0.1:8501\"\nca_file = \"/run/tls/ca.pem\"\n\
+    cert_file = \"/run/tls/cert.pem\"\nkey_file = \"/run/tls/key.pem\"\n}";
+/// Long enough for the plugin to earn back the requests that one revocation costs.
+const QUIET: Duration = Duration::from_secs(120);
+
+/// Prints the time of each SIGHUP.
+fn stopwatch() -> Task {
+    let script = "trap 'echo $EPOCHREALTIME' HUP; trap exit INT; while :; do sleep 9999 & wait $!; done";
+    Task::program("t", "/bin/bash", &["-c", script]).on_hup("").lasting()
+}
+
+/// Deletes these tasks' tokens, one straight after the other, and gives the milliseconds until each is signalled.
+fn revoke<'a>(cluster: &Cluster, allocs: impl IntoIterator<Item = &'a Alloc<'a>>) -> Vec<f64> {
+    let deletions = Vec::from_iter(allocs.into_iter().map(|alloc| {
+        let accessor = string(&cluster.consul.token(&alloc.token("t")).unwrap()["AccessorID"]);
+        let (heard, sent) = (alloc.lines("t").len(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap());
+        cluster.consul.delete_token(&accessor);
+        (alloc, heard, sent.as_secs_f64())
+    }));
+    let delay = |(alloc, heard, sent): (&Alloc, usize, f64)| {
+        (until_some(|| alloc.lines("t").get(heard)?.parse::<f64>().ok()) - sent) * 1e3
+    };
+    deletions.into_iter().map(delay).collect()
+}
+
+fn one_by_one(cluster: &Cluster, allocs: &[Alloc], step: usize) -> Vec<f64> {
+    allocs.iter().step_by(step).flat_map(|alloc| revoke(cluster, [alloc])).collect()
+}
+
+fn spread(delays: Vec<f64>) -> String {
+    let worst = delays.iter().copied().fold(0.0, f64::max);
+    format!("median {:.0} ms, worst {worst:.0} ms", median(delays))
+}
+
+/// Meanwhile, other tokens are made and deleted five times a second.
+fn amid_churn<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                cluster
+                    .consul
+                    .delete_token(&string(&cluster.consul.must("PUT", "acl/token", json!({}))["AccessorID"]));
+                sleep(Duration::from_millis(200));
+            }
+        });
+        (work(), is_over.store(true, Relaxed)).0
+    })
+}
+
+/// The plugin's share of a core, and its requests a second, over 30 s.
+fn load(cluster: &Cluster) -> String {
+    let before = metric(REQUESTS).unwrap();
+    let share = cpu(&[cluster.plugin_pid()], Duration::from_secs(30));
+    format!("{share:.2} % of a core, {:.1} requests/s", (metric(REQUESTS).unwrap() - before) / 30.0)
+}
+
+fn connections(cluster: &Cluster) -> usize {
+    let sockets = shell("ss -Htnp state established '( dport = :8500 or dport = :8501 )'");
+    sockets.matches(&format!("pid={},", cluster.plugin_pid())).count()
+}
+
+pub fn fifty(cluster: &Cluster) {
+    configure(cluster, DRIVER_LOGS, "");
+    let allocs = launch(cluster, 50, stopwatch()).allocs;
+    state("Token deleted to task signalled, 50 tasks", &spread(one_by_one(cluster, &allocs, 1)));
+}
+
+pub fn five_hundred(cluster: &Cluster) {
+    configure(cluster, DRIVER_LOGS, "log_level = \"debug\"");
+    let plugin = cluster.plugin_pid();
+    let before = memory(&[plugin]);
+    let [_, allocs] = [50, 500].map(|count| {
+        clear(cluster);
+        let Launched { allocs, millis, .. } = launch(cluster, count, stopwatch());
+        let each = (memory(&[vec![plugin], supervisors()].concat()) - before) / count as f64;
+        state(
+            &format!("Starting {count} tasks, for each"),
+            &format!("{:.1} ms, {each:.3} MiB", millis / count as f64),
+        );
+        allocs
+    });
+
+    sleep(QUIET);
+    let resident = shell(&format!("awk '/VmRSS/ {{ print int($2 / 1024) }}' /proc/{plugin}/status"));
+    state("500 idle tasks, the plugin", &format!("{}, {resident} MiB resident", load(cluster)));
+    let (mut delays, mut most) = (Vec::new(), 0);
+    for alloc in allocs.iter().skip(99).step_by(200) {
+        delays.extend(revoke(cluster, [alloc]));
+        most = most.max(connections(cluster));
+        sleep(QUIET);
+    }
+    state(
+        "Token deleted to task signalled, 500 tasks, HTTP, quiet",
+        &format!("{}, {most} connections", spread(delays)),
+    );
+    amid_churn(cluster, || {
+        sleep(Duration::from_secs(20));
+        state("500 idle tasks, HTTP, while other tokens churn", &load(cluster));
+        state(
+            "Token deleted to task signalled, 500 tasks, HTTP, churn",
+            &spread(revoke(cluster, allocs.iter().step_by(20))),
+        );
+    });
+
+    let recoveries = || cluster.log().matches("nomad-driver-keeper: recovered").count();
+    let recovered = recoveries();
+    cluster.install(&std::env::var("KEEPER_BIN").unwrap());
+    while fs::exists(format!("/proc/{plugin}")).unwrap() {
+        sleep(Duration::from_millis(2));
+    }
+    let time = millis(|| until(|| metric(REQUESTS) >= Some(500.0) && recoveries() == recovered + 500));
+    state("Upgrade under 500 tasks, until all are recovered and watched", &format!("{time:.0} ms"));
+
+    configure(cluster, &format!("{DRIVER_LOGS}\n{HTTPS}"), "");
+    allocs.iter().step_by(50).for_each(|alloc| until(|| alloc.runs_commands("t")));
+    amid_churn(cluster, || {
+        sleep(Duration::from_secs(20));
+        state(
+            "500 idle tasks, HTTPS, while other tokens churn",
+            &format!("{}, {} connections", load(cluster), connections(cluster)),
+        );
+        state(
+            "Token deleted to task signalled, 500 tasks, HTTPS, churn",
+            &spread(one_by_one(cluster, &allocs, 10)),
+        );
+    });
+}
+
+pub fn short_lives(cluster: &Cluster) {
+    configure(cluster, DRIVER_LOGS, "");
+    let plugin = cluster.plugin_pid();
+    let after = |waves| {
+        for _ in 0..waves {
+            launch(cluster, 100, Task::program("t", "/bin/true", &[]).lasting());
+            clear(cluster);
+        }
+        // Parked queries and idle connections run out.
+        sleep(QUIET);
+        let count = |what: &str| shell(&format!("find {what} -mindepth 1 | wc -l"));
+        let (descriptors, files) = (count(&format!("/proc/{plugin}/fd")), count(&cluster.path("keeper")));
+        format!("{:.1} MiB, {descriptors} descriptors, {files} entries in state_dir", memory(&[plugin]))
+    };
+    state("The plugin after 100 short tasks", &after(1));
+    state("The plugin after 2,000 more", &after(20));
+}

@@ -1,0 +1,62 @@
+//! keeper beside `raw_exec`, in one cluster. `scripts/bench` runs it, and `docs/benchmarks.md` has the method.
+
+#[path = "../../tests/e2e/support/mod.rs"]
+#[expect(unused, reason = "the tests use the rest")]
+mod support;
+
+mod crowd;
+mod measure;
+mod rivals;
+
+use support::*;
+
+/// Restarts the agent with these options for the plugin, and these lines for itself.
+fn configure(cluster: &Cluster, plugin: &str, agent: &str) {
+    cluster.stop("nomad", "INT");
+    let plugin = format!("metrics_address = \"127.0.0.1:9464\"\n{plugin}");
+    cluster.setup().plugin(&plugin).file("nomad.d/bench.hcl", agent);
+    cluster.start("nomad");
+}
+
+/// Stops every job, and has Nomad forget them.
+fn clear(cluster: &Cluster) {
+    for job in items(&cluster.nomad("GET", "jobs", Json::Null)) {
+        cluster.stop_job(&string(&job["ID"]));
+    }
+    cluster.await_clean();
+    until(|| {
+        cluster.nomad("PUT", "system/gc", Json::Null);
+        let _ = cluster.try_nomad("GET", "client/gc", Json::Null);
+        shell(&format!("ls {}", cluster.path("nomad/alloc"))).is_empty()
+    });
+}
+
+const DRIVER_LOGS: &str = "log_collection = \"driver\"";
+
+type Part = (&'static str, fn(&Cluster));
+
+const PARTS: [Part; 8] = [
+    ("memory", rivals::memory),
+    ("start", rivals::start),
+    ("logs", rivals::logs),
+    ("exec", rivals::exec),
+    ("stats", rivals::stats),
+    ("revoke", crowd::fifty),
+    ("crowd", crowd::five_hundred),
+    ("churn", crowd::short_lives),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let names = PARTS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|part| names.contains(&&**part)), "the parts are {names:?}");
+    shell("mkdir /run/c && mount --bind \"${KEEPER_BENCH_DIR:?run scripts/bench}\" /run/c");
+    let cluster = Setup::new().file("nomad.d/trace.hcl", "").with_tls().start();
+    println!("| Measure | raw_exec | keeper | Times better |\n|---|---|---|---|");
+    for (name, part) in PARTS {
+        if wanted.is_empty() || wanted.iter().any(|part| part == name) {
+            part(&cluster);
+            clear(&cluster);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Reading figures off processes and tasks, and printing them.
+
+use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// The medians for `raw_exec` and for keeper, taken in turns.
+pub fn alternate(rounds: usize, mut sample: impl FnMut(usize) -> f64) -> [f64; 2] {
+    let pairs = Vec::from_iter((0..rounds).map(|_| [sample(0), sample(1)]));
+    [0, 1].map(|side| median(pairs.iter().map(|pair| pair[side]).collect()))
+}
+
+/// For a cost: less is better.
+pub fn compare(measure: &str, unit: &str, [theirs, ours]: [f64; 2]) {
+    let digits = |value: f64| if value < 1.0 { 3 } else { usize::from(value < 100.0) };
+    println!(
+        "| {measure} | {theirs:.*} {unit} | {ours:.*} {unit} | {:.1} |",
+        digits(theirs),
+        digits(ours),
+        theirs / ours
+    );
+}
+
+pub fn state(measure: &str, figure: &str) {
+    println!("| {measure} | | {figure} | |");
+}
+
+pub fn millis(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64() * 1e3
+}
+
+/// Proportional set size, in MiB.
+pub fn memory(pids: &[u32]) -> f64 {
+    let kib = |pid| {
+        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        rollup
+            .lines()
+            .find_map(|line| line.strip_prefix("Pss:")?.trim_end_matches("kB").trim().parse::<f64>().ok())
+            .unwrap()
+    };
+    pids.iter().map(kib).sum::<f64>() / 1024.0
+}
+
+pub fn supervisors() -> Vec<u32> {
+    processes(|line| line.starts_with("nomad-driver-keeper supervise"))
+}
+
+/// The share of one core, in percent, that the processes use over `span`.
+pub fn cpu(pids: &[u32], span: Duration) -> f64 {
+    let nanos = || {
+        let threads =
+            pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten());
+        let spent = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        spent.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let before = nanos();
+    std::thread::sleep(span);
+    (nanos() - before) / span.as_nanos() as f64 * 100.0
+}
+
+pub fn metric(name: &str) -> Option<f64> {
+    let page = http().get("http://127.0.0.1:9464/metrics").send().ok()?.text().ok()?;
+    page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+pub struct Launched<'a> {
+    pub job: String,
+    pub allocs: Vec<Alloc<'a>>,
+    /// From the first "Received" to the last "Started".
+    pub millis: f64,
+}
+
+/// Runs a job of `count` allocations with one task `t` each, and waits until all have started.
+pub fn launch(cluster: &Cluster, count: usize, task: Task) -> Launched<'_> {
+    launch_with(cluster, count, 2, task.with("logs {\nmax_files = 1\nmax_file_size = 1\n}"))
+}
+
+pub fn launch_with(cluster: &Cluster, count: usize, disk: usize, task: Task) -> Launched<'_> {
+    static JOBS: AtomicUsize = AtomicUsize::new(0);
+    let more = format!("count = {count}\nephemeral_disk {{ size = {disk} }}");
+    let job =
+        cluster.submit(&job(&format!("j{}", JOBS.fetch_add(1, Relaxed)), &[group("g", &more, &[task])]));
+    let times = until_some(|| {
+        // Seldom, since asking takes the cores from what is measured.
+        std::thread::sleep(Duration::from_millis(400 + 4 * count as u64));
+        let allocs = cluster.nomad("GET", &format!("job/{job}/allocations"), Json::Null);
+        let events = || items(&allocs).flat_map(|alloc| items(&alloc["TaskStates"]["t"]["Events"]));
+        let times = ["Received", "Started"].map(|kind| {
+            Vec::from_iter(
+                events().filter(|event| event["Type"] == kind).filter_map(|event| event["Time"].as_i64()),
+            )
+        });
+        (times[1].len() == count).then_some(times)
+    });
+    let millis = (times[1].iter().max().unwrap() - times[0].iter().min().unwrap()) as f64 / 1e6;
+    Launched { allocs: cluster.allocs(&job, count), job, millis }
+}

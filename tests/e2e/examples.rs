@@ -1,0 +1,121 @@
+//! The demo, the package, and every example in `plugin-spec/` and in the manual.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::*;
+
+e2e!(the_demo_runs_and_cleans_up);
+fn the_demo_runs_and_cleans_up(_: Setup) {
+    for flags in [&[][..], &["--docker"]] {
+        let shown = run(Command::new(project("scripts/demo")).args(flags));
+        assert_eq!(
+            (shown.matches("\nrereading /secrets/").count(), shown.matches("ago, revoked").count()),
+            (1, 1),
+            "{shown}"
+        );
+        assert_says(&shown, "Consul holds no token of keeper's");
+        assert_eq!(shell("ls -d /run/keeper.* 2>/dev/null || true"), "");
+        assert_eq!(processes(|line| line.contains("/run/keeper.") || line.contains("supervise")), [0; 0]);
+    }
+}
+
+/// The HCL of the manual's code blocks and of the files in `plugin-spec/`, with no leading comment.
+fn examples(first_word: &str) -> Vec<String> {
+    let files = shell(&format!(
+        "cd {}; ls $PWD/README.md $PWD/docs/*.md; find $PWD/plugin-spec -name '*.hcl'",
+        project("")
+    ));
+    let mut all = Vec::new();
+    for file in files.lines() {
+        let text = fs::read_to_string(file).unwrap().replace("busybox:1.37", "busybox:keeper");
+        match file.ends_with(".md") {
+            true => all.extend(
+                text.split("```hcl\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()),
+            ),
+            false => all.push(text),
+        }
+    }
+    let kind = |hcl: &str| {
+        ["job", "group", "task", "plugin"]
+            .into_iter()
+            .find(|word| format!("\n{hcl}").contains(&format!("\n{word} \"")))
+    };
+    all.into_iter()
+        .filter(|hcl| kind(hcl).unwrap_or_else(|| panic!("not checked:\n{hcl}")) == first_word)
+        .collect()
+}
+
+e2e!(every_example_is_valid, v1_11_3);
+fn every_example_is_valid(setup: Setup) {
+    shell("mkdir /run/bin && ln -s $CONSUL_BIN /run/bin/consul");
+    let cluster = setup
+        .file("nomad.env", &format!("PATH=/run/bin:{}", std::env::var("PATH").unwrap()))
+        .start_with_docker();
+    cluster.consul.bind("nomad-workloads", "${value.nomad_job_id}", "");
+    let in_group = |tasks| format!("group \"g\" {{\nnetwork {{\nport \"http\" {{}}\n}}\n{tasks}}}\n");
+    let groups = examples("group").into_iter().chain(examples("task").into_iter().map(in_group));
+    let jobs = Vec::from_iter(
+        groups.enumerate().map(|(n, group)| job(&format!("j{n}"), &[group])).chain(examples("job")),
+    );
+    assert!(jobs.len() >= 6);
+    for hcl in jobs {
+        fs::write("/run/example.hcl", &hcl).unwrap();
+        let (is_sound, findings) = cluster.keeper(&["doctor", "/run/example.hcl"]);
+        assert!(is_sound, "{hcl}{findings}");
+        // Nomad checks a driver's options only as it starts the task. The programs of some are not installed.
+        let id = cluster.submit(&hcl);
+        let alloc = cluster.allocs(&id, 1).remove(0);
+        let states = || cluster.nomad("GET", &format!("allocation/{}", alloc.id), Json::Null);
+        watch(states, |alloc| {
+            alloc["ClientStatus"] == "running" && !alloc["TaskStates"].to_string().contains("pending")
+                || alloc.to_string().contains("cannot run")
+        });
+        cluster.stop_job(&id);
+    }
+    for stanza in examples("plugin") {
+        cluster.stop("nomad", "INT");
+        cluster.setup().file(
+            "nomad.d/keeper.hcl",
+            &stanza.replacen("config {", "config {\nstate_dir = \"/run/c/keeper\"", 1),
+        );
+        cluster.start("nomad");
+        assert!(!cluster.status().is_null(), "{stanza}");
+    }
+}
+
+e2e!(the_package_and_the_set_up_script_lead_to_a_rotated_token);
+fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
+    run(Command::new(project("scripts/package")).arg("/run/dist"));
+    shell(
+        "cd /run/dist; sha256sum -c SHA256SUMS; tar xf *.tar.gz; ./*/nomad-driver-keeper --version; dpkg-deb -x *.deb /run/root",
+    );
+    let manual = "/run/root/usr/share/doc/nomad-driver-keeper/plugin-spec";
+    let stanza = fs::read_to_string(format!("{manual}/agent.hcl")).unwrap();
+    let cluster = setup
+        .file(
+            "nomad.d/keeper.hcl",
+            &stanza.replacen("config {", "config {\nstate_dir = \"/run/c/keeper\"", 1),
+        )
+        .empty();
+    cluster.install("/run/root/usr/bin/nomad-driver-keeper");
+    ["consul", "nomad"].iter().for_each(|agent| cluster.start(agent));
+    run(cluster.cli(&format!("{manual}/consul-setup.sh")).arg("http://127.0.0.1:4646/.well-known/jwks.json"));
+    ["web", "worker"]
+        .iter()
+        .for_each(|task| _ = cluster.consul.role(&format!("nomad-default-processes-{task}"), &json!([])));
+
+    let alloc = cluster
+        .allocs(
+            &cluster.submit(&fs::read_to_string(format!("{manual}/jobs/processes.nomad.hcl")).unwrap()),
+            1,
+        )
+        .remove(0);
+    ["web", "worker"].iter().for_each(|task| _ = alloc.await_state(task, "running"));
+    assert_eq!(cluster.keeper(&["rotate", &alloc.id]).1.matches("replaced; the new accessor").count(), 2);
+    assert_eq!(
+        [alloc.await_lines("web", 2), alloc.await_lines("worker", 2)],
+        [["started", "rereading /secrets/consul_token"], ["started", "started"]]
+    );
+    assert!(cluster.consul.token(&alloc.token("web")).unwrap()["ExpirationTime"].is_string());
+}
