@@ -11,6 +11,8 @@ mod config;
 mod consul;
 mod dir;
 mod fault;
+#[cfg(test)]
+mod formats;
 mod http;
 mod identity;
 mod metrics;

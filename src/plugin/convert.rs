@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::wire::driver::{ExitResult, TaskConfig};
+use super::wire::driver::{ExitResult, TaskConfig, TaskHandle, TaskState};
 use super::wire::hclspec::{self, spec::Block};
 use super::wire::{google, structs};
 use crate::config::{self, Field, Shape, Value};
@@ -89,6 +89,22 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
     })
 }
 
+const HANDLE_VERSION: i32 = 1;
+
+/// A handle holds only Nomad's own description of the task. Our record is found by its id.
+pub fn handle(task: TaskConfig) -> TaskHandle {
+    let config = Some(TaskConfig { msgpack_driver_config: Vec::new(), ..task });
+    TaskHandle { version: HANDLE_VERSION, config, state: TaskState::Running.into() }
+}
+
+pub fn task_id(TaskHandle { version, config, .. }: TaskHandle) -> Result<String> {
+    ensure!(
+        version == HANDLE_VERSION,
+        "the task's handle has format {version}; install the release that wrote it"
+    );
+    Ok(config.unwrap_or_default().id)
+}
+
 pub fn exit_result(exit: &Exit) -> ExitResult {
     match *exit {
         Exit::Code { code, oom_killed } => ExitResult { exit_code: code, signal: 0, oom_killed },
@@ -119,4 +135,16 @@ pub fn start_status(error: StartError) -> Status {
     let code = Code::FailedPrecondition;
     let details = google::rpc::Status { code: code.into(), message: message.clone(), details: vec![detail] };
     Status::with_details(code, message, details.encode_to_vec().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_handle_is_opened_and_a_later_one_refused() {
+        let released = TaskHandle::decode(&include_bytes!("../../tests/formats/1/handle.pb")[..]).unwrap();
+        assert!(task_id(released.clone()).unwrap().ends_with("/web/8c9d0e1f"));
+        assert!(task_id(TaskHandle { version: 2, ..released }).unwrap_err().to_string().contains("format 2"));
+    }
 }

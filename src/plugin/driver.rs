@@ -15,9 +15,6 @@ use crate::sandbox::Isolation;
 use crate::supervisor::{Ending, Exit};
 use crate::task::{Node, StartError, Task};
 
-/// A handle holds only Nomad's own description of the task. Our record is found by its id.
-const HANDLE_VERSION: i32 = 1;
-
 type Reply<T> = Result<Response<T>, Status>;
 pub type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -99,24 +96,14 @@ impl Driver for Service {
         let (node, task) = (self.0.node.borrow().clone(), config.clone());
         let start = async move { node.map_err(StartError::MayPass)?.start(convert::spec(task)?).await };
         self.uninterrupted(start).await.map_err(convert::start_status)?;
-        // Nomad stores the handle, and has no use for the driver's config in it.
-        let config = Some(TaskConfig { msgpack_driver_config: Vec::new(), ..config });
-        Ok(Response::new(StartTaskResponse {
-            handle: Some(TaskHandle { version: HANDLE_VERSION, config, state: TaskState::Running.into() }),
-        }))
+        Ok(Response::new(StartTaskResponse { handle: Some(convert::handle(config)) }))
     }
 
     async fn recover_task(&self, request: Request<RecoverTaskRequest>) -> Reply<RecoverTaskResponse> {
-        let TaskHandle { version, config, .. } = request.into_inner().handle.unwrap_or_default();
-        if version != HANDLE_VERSION {
-            return Err(Status::unknown(format!(
-                "the task's handle has format {version}; install the release that wrote it"
-            )));
-        }
+        let id =
+            convert::task_id(request.into_inner().handle.unwrap_or_default()).map_err(convert::status)?;
         let node = self.node()?;
-        self.uninterrupted(async move { node.recover(&config.unwrap_or_default().id).await })
-            .await
-            .map_err(convert::status)?;
+        self.uninterrupted(async move { node.recover(&id).await }).await.map_err(convert::status)?;
         Ok(Response::new(RecoverTaskResponse {}))
     }
 

@@ -122,3 +122,16 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_trial_of_a_released_plugin_is_passed() {
+        for sample in crate::formats::samples("trial") {
+            let trial: Trial = serde_json::from_value(sample).unwrap();
+            Trial { state_dir: tempfile::tempdir().unwrap().path().into(), ..trial }.pass().unwrap();
+        }
+    }
+}

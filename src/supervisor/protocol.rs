@@ -163,3 +163,33 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, 
         ))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use serde_json::Value as Json;
+
+    use super::*;
+
+    fn echo<T: Serialize + DeserializeOwned>(message: &Json) -> io::Result<Json> {
+        let (theirs, ours) = UnixDatagram::pair()?;
+        theirs.send(message.to_string().as_bytes())?;
+        send(&ours, &receive::<T>(&ours)?.unwrap().0, &[])?;
+        let mut bytes = [0; 1024];
+        let length = theirs.recv(&mut bytes)?;
+        Ok(serde_json::from_slice(&bytes[..length])?)
+    }
+
+    #[test]
+    fn released_messages_are_understood_and_spoken() {
+        for request in crate::formats::samples("request") {
+            assert_eq!(echo::<Request>(&request).unwrap(), request);
+        }
+        for reply in crate::formats::samples("reply") {
+            assert_eq!(echo::<Reply>(&reply).unwrap(), reply);
+        }
+        let later = serde_json::json!({"version": 2, "body": "done"});
+        assert!(echo::<Reply>(&later).unwrap_err().to_string().contains("install the later release"));
+    }
+}

@@ -68,14 +68,20 @@ pub async fn serve(companion: &str, served: &[Charter], tokens: &Arc<Tokens>) {
 }
 
 /// Begins the grace period.
-pub fn withdraw(served: &[Charter], tokens: &Tokens) {
-    for Charter { dir, .. } in served {
+pub fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
+    for Charter { dir, owner, .. } in served {
         if let Some(lease) = lease_of(dir, tokens) {
             lease.command(Command::CloseAt(Some(Moment::now() + GRACE)));
         } else if dir.path().exists() && !dir.has("secrets") {
+            // The task that was meant finds no template, and ends the allocation long before we would ask.
+            tokens.events.emit(&owner.alloc_id, companion, not_started(&dir.task));
             let _ = Gate(dir).refuse("keeper: the companion has stopped. A poststop task cannot be served, so run it on the keeper driver");
         }
     }
+}
+
+fn not_started(task: &str) -> String {
+    format!("Task {task:?} has not started: if the group has no such task, correct its name in serve")
 }
 
 fn lease_of(dir: &TaskDir, tokens: &Tokens) -> Option<Arc<Lease>> {
@@ -95,9 +101,7 @@ async fn wait_for_jwt(companion: &str, Charter { owner, dir, identity, .. }: &Ch
             is_reported = true;
             let message = match has_begun {
                 true => format!("Task {task:?} is held because it has no JWT file: add {}", identity.block()),
-                false => format!(
-                    "Task {task:?} has not started: if the group has no such task, correct its name in serve"
-                ),
+                false => not_started(task),
             };
             for listener in [companion].into_iter().chain(has_begun.then_some(&**task)) {
                 tokens.events.emit(&owner.alloc_id, listener, &message);

@@ -236,3 +236,17 @@ pub fn check_state(state_dir: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::assert_records_open;
+
+    #[test]
+    fn released_records_open_whole() {
+        assert_records_open::<crate::task::tenant::TokenRecord>("token");
+        assert_records_open::<TaskRecord>("task");
+        assert_records_open::<crate::supervisor::Exit>("exit");
+        assert_records_open::<Ending>("stop");
+    }
+}

@@ -111,7 +111,7 @@ impl Task {
                     () = companion::serve(&self.record.dir.task, served, &self.tokens) => self.companion_stopped.notified().await,
                     () = self.companion_stopped.notified() => {}
                 }
-                companion::withdraw(served, &self.tokens);
+                companion::withdraw(&self.record.dir.task, served, &self.tokens);
                 let _ = self.write(EXIT_FILE, Exit::Code { code: 0, oom_killed: false }).await;
             }
             Kind::Companion { .. } => {}

@@ -49,7 +49,7 @@ fn meshed(name: &str, task: Task, upstreams: &str, identity: &str) -> String {
               {identity}
               config {{
                 command = "/bin/sh"
-                args = ["-c", "echo up; exec /run/bin/consul connect proxy -http-addr unix:///run/api/sock -sidecar-for {name} >&2"]
+                args = ["-c", "echo up; exec /run/bin/consul connect proxy -http-addr unix:///run/api/sock -proxy-id _nomad-task-$NOMAD_ALLOC_ID-group-g-{name}-8080-sidecar-proxy >&2"]
               }}
             }}
           }}
