@@ -195,3 +195,23 @@ fn nobody_waits_in_silence(setup: Setup) {
         assert_eq!(alloc.lines("t"), [""; 0], "a task ran without a token");
     }
 }
+
+/// Runs its arguments under a seccomp filter that answers `landlock_create_ruleset` as an old kernel does.
+const WITHOUT_LANDLOCK: &str = r#"
+import ctypes, os, struct, sys
+load_number, unless_444_skip, enosys, allow = (0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50026), (6, 0, 0, 0x7FFF0000)
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in [load_number, unless_444_skip, enosys, allow]))
+assert ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code)), 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])"#;
+
+e2e!(a_companion_needs_no_landlock);
+fn a_companion_needs_no_landlock(setup: Setup) {
+    let cluster = setup.empty();
+    cluster.start("docker");
+    let mut up = std::process::Command::new("/usr/bin/python3");
+    run(up.args(["-c", WITHOUT_LANDLOCK, &project("scripts/cluster"), "up", &cluster.path("")]));
+    let alloc = cluster.run("served", &[Task::companion(&["t"]), container("t", RESTART)]);
+    starts_with_its_own_token(&alloc, "t");
+    assert_says(&cluster.run("process", &[Task::listener("t")]).failure("t"), "the sandbox needs Landlock");
+    assert_eq!(cluster.attribute("sandbox"), "unavailable");
+}

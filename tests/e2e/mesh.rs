@@ -29,7 +29,7 @@ fn xds_refusal(proxy_id: &str, token: &str) -> Option<String> {
 }
 
 /// A job of one service, named like the job, whose sidecar is Consul's built-in proxy.
-fn meshed(name: &str, task: Task, upstreams: &str, identity: &str) -> String {
+fn meshed(name: &str, task: Task, route: &str, identity: &str) -> String {
     let network = "network { mode = \"bridge\" }";
     let service = format!(
         r#"service {{
@@ -40,16 +40,13 @@ fn meshed(name: &str, task: Task, upstreams: &str, identity: &str) -> String {
             ttl = "1h"
           }}
           connect {{
-            sidecar_service {{
-              proxy {{ {upstreams}
-              }}
-            }}
+            sidecar_service {{}}
             sidecar_task {{
               driver = "keeper"
               {identity}
               config {{
                 command = "/bin/sh"
-                args = ["-c", "echo up; exec /run/bin/consul connect proxy -http-addr unix:///run/api/sock -proxy-id _nomad-task-$NOMAD_ALLOC_ID-group-g-{name}-8080-sidecar-proxy >&2"]
+                args = ["-c", "echo up; exec /run/bin/consul connect proxy -http-addr unix:///run/api/sock -service {name} {route} >&2"]
               }}
             }}
           }}
@@ -90,9 +87,14 @@ fn a_sidecar_gets_its_own_token_and_carries_traffic(setup: Setup) {
         Task::script("t", "echo hello > local/index.html; exec busybox httpd -f -p 127.0.0.1:8080 -h local")
             .anonymous()
     };
-    let api = run(meshed("api", server(), "", &identity));
-    let upstream = "\nupstreams {\ndestination_name = \"api\"\nlocal_bind_port = 9090\n}";
-    let web = run(meshed("web", Task::listener("t").consul("connect = true"), upstream, &identity));
+    let api = run(meshed(
+        "api",
+        server(),
+        "-service-addr 127.0.0.1:8080 -listen :$NOMAD_PORT_connect_proxy_api",
+        &identity,
+    ));
+    let web =
+        run(meshed("web", Task::listener("t").consul("connect = true"), "-upstream api:9090", &identity));
     let bare = run(meshed("bare", server(), "", ""));
 
     for starts in [1, 2] {
@@ -102,10 +104,7 @@ fn a_sidecar_gets_its_own_token_and_carries_traffic(setup: Setup) {
                 alloc.revoke(&proxy);
             }
             assert_eq!(alloc.await_lines(&proxy, starts).len(), starts);
-            watch(
-                || alloc.log(&proxy, "stderr"),
-                |log| log.matches("public listener starting").count() == starts,
-            );
+            watch(|| alloc.log(&proxy, "stderr"), |log| log.matches("ready to serve").count() == starts);
             let token = alloc.token(&proxy);
             let bootstrap: Json =
                 serde_json::from_str(&alloc.read(&format!("{proxy}/secrets/envoy_bootstrap.json"))).unwrap();
