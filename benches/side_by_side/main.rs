@@ -51,7 +51,9 @@ fn main() {
     let names = PARTS.map(|(name, _)| name);
     assert!(wanted.iter().all(|part| names.contains(&&**part)), "the parts are {names:?}");
     shell("mkdir /run/c && mount --bind \"${KEEPER_BENCH_DIR:?run scripts/bench}\" /run/c");
-    let cluster = Setup::new().file("nomad.d/trace.hcl", "").with_tls().start();
+    // Nomad keeps a connection open for each of its own logins, and would lock itself out.
+    let setup = Setup::new().file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 2000 }");
+    let cluster = setup.file("nomad.d/trace.hcl", "").with_tls().start();
     println!("| Measure | raw_exec | keeper | Times better |\n|---|---|---|---|");
     for (name, part) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|part| part == name) {

@@ -81,7 +81,7 @@ pub struct Launched<'a> {
 
 /// Runs a job of `count` allocations with one task `t` each, and waits until all have started.
 pub fn launch(cluster: &Cluster, count: usize, task: Task) -> Launched<'_> {
-    launch_with(cluster, count, 2, task.with("logs {\nmax_files = 1\nmax_file_size = 1\n}"))
+    launch_with(cluster, count, 10, task.with("logs {\nmax_files = 1\nmax_file_size = 1\n}"))
 }
 
 pub fn launch_with(cluster: &Cluster, count: usize, disk: usize, task: Task) -> Launched<'_> {

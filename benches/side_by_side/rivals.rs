@@ -37,9 +37,12 @@ pub fn memory(cluster: &Cluster) {
 }
 
 pub fn start(cluster: &Cluster) {
-    for (logs, option) in COLLECTORS {
+    let floor = ("driver logs, no sandbox, no login", &*format!("{DRIVER_LOGS}\nsandbox = false"));
+    for (logs, option) in COLLECTORS.into_iter().chain([floor]) {
         configure(cluster, option, "");
-        for (count, rounds) in [(1, 15), (50, 3)] {
+        let sleeper =
+            |side| if side == 1 && logs == floor.0 { sleeper(side).anonymous() } else { sleeper(side) };
+        for (count, rounds) in [(1, 15), (50, 5)] {
             let times = alternate(rounds, |side| {
                 let launched = launch(cluster, count, sleeper(side));
                 cluster.stop_job(&launched.job);
@@ -54,28 +57,30 @@ pub fn start(cluster: &Cluster) {
 }
 
 pub fn logs(cluster: &Cluster) {
-    const BYTES: u64 = 300_000_000;
     configure(cluster, DRIVER_LOGS, "");
-    for length in [40, 4000] {
+    for (megabytes, length, block, how) in
+        [(30, 40, 40, "one"), (300, 4000, 4000, "one"), (300, 40, 131_072, "many")]
+    {
         let script = format!(
-            "yes $(printf %0{}d 0) | head -c 3000000 > local/lines; began=$(date +%s%N); \
-             cat $(yes local/lines | head -n 100); echo $(($(date +%s%N) - began)) >&2; exec sleep 9999",
+            "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; began=$(date +%s%N); \
+             dd if=local/lines ibs=128K obs={block} status=none; echo $(($(date +%s%N) - began)) >&2; \
+             rm local/lines; exec sleep 9999",
             length - 1
         );
         let room = "logs {\nmax_files = 40\n}";
         let times = alternate(3, |side| {
-            let task = on(side, Task::script("t", &script)).with(room).with("resources { memory = 500 }");
-            let launched = launch_with(cluster, 1, 500, if side == 0 { task } else { task.config(room) });
+            let task = on(side, Task::script("t", &script)).with(room).with("resources { memory = 1000 }");
+            let launched = launch_with(cluster, 1, 1000, if side == 0 { task } else { task.config(room) });
             let alloc = &launched.allocs[0];
             let nanos: f64 = until_some(|| alloc.log("t", "stderr").trim().parse().ok());
             until_eq(
                 || shell(&format!("cat {}.* | wc -c", alloc.path("alloc/logs/t.stdout").display())),
-                BYTES.to_string(),
+                format!("{megabytes}000000"),
             );
             clear(cluster);
             nanos / 1e6
         });
-        compare(&format!("Logging 300 MB in lines of {length} bytes, driver logs"), "ms", times);
+        compare(&format!("Logging {megabytes} MB in lines of {length} bytes, {how} to a write"), "ms", times);
     }
 }
 

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
 use super::Logs;
 use super::rotation::Rotator;
 use crate::dir::{Dir, path_of};
 
-/// What a pipe holds.
-const CHUNK: u64 = 64 * 1024;
+const CHUNK: u64 = 256 * 1024;
+/// So that a task that logs much goes on writing while we do. A pipe takes memory only for what is in it.
+const PIPE_SIZE: usize = 1024 * 1024;
 
 pub struct Stream {
     /// Held for as long as we live, so that a restart of the process does not end the stream.
@@ -54,6 +55,10 @@ impl Stream {
         };
         let (pipe, task_end) = pipe_with(PipeFlags::CLOEXEC)?;
         fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
+        // Any other user has a quota of pipe sizes, past which all of its new pipes are tiny.
+        if rustix::process::geteuid().is_root() {
+            let _ = fcntl_setpipe_size(&pipe, PIPE_SIZE);
+        }
         let largest = u64::from(rotation.max_file_size.get()) << 20;
         let rotator = Rotator::open(dir, name, largest, rotation.max_files.get().into())?;
         Ok(Self { task_end: task_end.into(), sink: Sink::Files { pipe: pipe.into(), rotator, fifo_name } })
