@@ -137,6 +137,10 @@ pub fn five_hundred(cluster: &Cluster) {
             &spread(one_by_one(cluster, &allocs, 10)),
         );
     });
+
+    configure(cluster, &format!("{DRIVER_LOGS}\n{HTTPS}"), crate::STATISTICS);
+    sleep(Duration::from_secs(20));
+    state("500 idle tasks, HTTPS, with statistics every second", &load(cluster));
 }
 
 pub fn short_lives(cluster: &Cluster) {

@@ -32,6 +32,7 @@ fn clear(cluster: &Cluster) {
 }
 
 const DRIVER_LOGS: &str = "log_collection = \"driver\"";
+const STATISTICS: &str = "telemetry { publish_allocation_metrics = true }";
 
 type Part = (&'static str, fn(&Cluster));
 

@@ -96,7 +96,7 @@ pub fn exec(cluster: &Cluster) {
 }
 
 pub fn stats(cluster: &Cluster) {
-    configure(cluster, "", "telemetry { publish_allocation_metrics = true }");
+    configure(cluster, "", crate::STATISTICS);
     let shares = alternate(1, |side| {
         launch(cluster, 50, sleeper(side));
         let helpers = [executors(), supervisors(), vec![cluster.plugin_pid(), cluster.pid("nomad")]].concat();

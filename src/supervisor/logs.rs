@@ -60,7 +60,10 @@ impl Stream {
             let _ = fcntl_setpipe_size(&pipe, PIPE_SIZE);
         }
         let largest = u64::from(rotation.max_file_size.get()) << 20;
-        let rotator = Rotator::open(dir, name, largest, rotation.max_files.get().into())?;
+        // A FIFO means that logmon served the run before, and it may have yet to write that one's last lines.
+        let may_append = !dir.has(&fifo_name);
+        dir.remove(&fifo_name);
+        let rotator = Rotator::open(dir, name, largest, rotation.max_files.get().into(), may_append)?;
         Ok(Self { task_end: task_end.into(), sink: Sink::Files { pipe: pipe.into(), rotator, fifo_name } })
     }
 

@@ -23,10 +23,11 @@ pub struct Rotator {
 }
 
 impl Rotator {
-    pub fn open(dir: Dir, name: String, largest: u64, most_files: u64) -> Result<Self> {
+    /// It goes on with the last file, if there is room in it and `may_append`.
+    pub fn open(dir: Dir, name: String, largest: u64, most_files: u64, may_append: bool) -> Result<Self> {
         let mut rotator = Self { dir, name, largest, most_files, index: 0, file: None };
         let last = rotator.indexes()?.max();
-        if let Some(last) = last {
+        if let Some(last) = last.filter(|_| may_append) {
             let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY | OFlags::APPEND).ok();
             let ours = file.filter(|(_, is)| {
                 is.uid() == rustix::process::geteuid().as_raw() && is.len() + LONGEST_WHOLE_LINE <= largest
@@ -111,7 +112,8 @@ mod tests {
     fn files_after(writes: &[&[u8]], most_files: u64) -> Vec<Vec<u8>> {
         let scratch = tempfile::tempdir().unwrap();
         let open = || {
-            Rotator::open(Dir::open(scratch.path()).unwrap(), "t.stdout".into(), LARGEST, most_files).unwrap()
+            Rotator::open(Dir::open(scratch.path()).unwrap(), "t.stdout".into(), LARGEST, most_files, true)
+                .unwrap()
         };
         let mut rotator = open();
         writes.iter().for_each(|chunk| rotator.write(chunk));

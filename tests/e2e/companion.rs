@@ -11,7 +11,7 @@ const SIGNAL: &str = "change_mode = \"signal\"\nchange_signal = \"SIGHUP\"";
 
 fn served(task: Task, mode: &str) -> Task {
     let paths = "source = \"local/consul.env.tpl\"\ndestination = \"secrets/consul.env\"";
-    task.with(&format!("template {{\n{paths}\nsplay = \"0s\"\n{mode}\n}}"))
+    task.reading("keeper_token").with(&format!("template {{\n{paths}\nsplay = \"0s\"\n{mode}\n}}"))
 }
 
 fn container(name: &str, mode: &str) -> Task {
@@ -101,13 +101,19 @@ e2e!(other_drivers_are_served_and_nomads_own_token_loses, v1_7_7, v1_11_3);
 fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
     let cluster = setup
         .file(
+            "nomad-server.d/identity.hcl",
+            "consul {\ntask_identity {\naud = [\"consul.io\"]\nttl = \"1h\"\n}\n}",
+        )
+        .file(
             "nomad.d/chroot.hcl",
             "client {\nchroot_env { \"/run/c/image/bin\" = \"/bin\", \"/etc/passwd\" = \"/etc/passwd\" }\n}",
         )
         .start_with_docker();
     let expiring = Task::companion(&["t"]).consul(cluster.expiring_method());
-    let expiring = cluster.run("expiring", &[expiring, container("t", RESTART)]);
+    let expiring = cluster.run("expiring", &[expiring, container("t", RESTART).with("consul {}")]);
     let first = starts_with_its_own_token(&expiring, "t");
+    assert_says(&cluster.consul.get("acl/tokens").to_string(), "nomad_task_t");
+    until_eq(|| expiring.token("t"), first.clone());
 
     let names = ["docker", "raw_exec", "exec"];
     let task = |driver| match driver {
@@ -135,7 +141,7 @@ fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
         &[Task::companion(&["t"]), container("t", RESTART).with("user = \"65534\"").lasting()],
     );
     let access = |alloc: &Alloc, file| {
-        starts_with_its_own_token(alloc, "t");
+        until_eq(|| alloc.token("t"), starts_with_its_own_token(alloc, "t"));
         let file = fs::metadata(alloc.path(&format!("t/secrets/{file}"))).unwrap();
         (file.uid(), file.gid(), file.mode() & 0o777)
     };

@@ -15,8 +15,11 @@ fn the_driver_rotates_logs_as_nomad_does(setup: Setup) {
             .anonymous()
             .config(&format!("logs {{\nmax_files = {files}\nmax_file_size = 1\n}}"))
     };
-    let alloc = cluster.run("talks", &[task("all", 10), task("few", 2)]);
+    let alloc = cluster
+        .run("talks", &[task("all", 10), task("few", 2), task("mute", 2).with("logs { disabled = true }")]);
     ["all", "few"].iter().for_each(|task| _ = alloc.await_state(task, "running"));
+    alloc.await_state("mute", "running");
+    assert!(!alloc.path("alloc/logs/mute.stdout.0").exists());
     assert_eq!(processes(|line| line.ends_with(" logmon")), [0; 0]);
 
     let mut follower = cluster.cli("nomad");
@@ -54,8 +57,8 @@ fn changing_who_collects_loses_no_output(setup: Setup) {
             until(|| alloc.runs_commands("t"));
             alloc.await_lines("t", alloc.lines("t").len() + 3);
             alloc.restart("t");
-            let lines = alloc.await_lines("t", alloc.lines("t").len() + 3);
-            assert_eq!(lines, Vec::from_iter((1..=lines.len()).map(|n| n.to_string())));
+            alloc.await_lines("t", alloc.lines("t").len() + 3);
+            watch(|| alloc.lines("t"), |lines| (1..).zip(lines).all(|(n, line)| *line == n.to_string()));
         }
     }
 }

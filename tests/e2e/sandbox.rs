@@ -216,6 +216,7 @@ fn more_is_the_operators_to_grant(setup: Setup) {
     );
 
     cluster.stop("nomad", "INT");
+    shell("chmod 755 /run/c/nomad");
     cluster.setup().plugin("allow_root = true\nallow_caps = [\"net_bind_service\"]\nunveil_by_task = true");
     cluster.start("nomad");
     for (alloc, (.., output)) in

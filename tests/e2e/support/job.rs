@@ -95,6 +95,11 @@ impl Task {
         Self { identity: None, ..self }
     }
 
+    /// A listener that prints another file of `secrets/`.
+    pub fn reading(self, file: &str) -> Self {
+        Self { config: self.config.replace("consul_token", file), ..self }
+    }
+
     pub fn in_docker(self) -> Self {
         self.driver("docker").config("image = \"busybox:keeper\"\nnetwork_mode = \"none\"")
     }
