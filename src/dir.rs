@@ -2,16 +2,18 @@
 //! followed, no FIFO blocks us, and nothing is read without a limit.
 
 use std::ffi::OsStr;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{File, FileType, Metadata, Permissions};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+
+use crate::sys::path_of;
 
 pub struct Dir {
     fd: OwnedFd,
@@ -38,6 +40,10 @@ impl Ownership {
             gid: rustix::process::getegid().as_raw(),
             mode: 0o644,
         }
+    }
+
+    pub fn private() -> Self {
+        Self { mode: 0o600, ..Self::public() }
     }
 
     fn apply(self, file: &File) -> io::Result<()> {
@@ -90,17 +96,33 @@ impl Dir {
         }
     }
 
-    /// Opens a regular file that has no other name, so it cannot be one from elsewhere.
     pub fn open_file(&self, path: impl AsRef<Path>, flags: OFlags) -> Result<(File, Metadata)> {
-        let (parent, name) = split(path.as_ref())?;
-        let file = self.enter(parent)?.open_entry(name, flags)?;
-        let metadata = file.metadata()?;
+        self.open_checked(path.as_ref(), flags, "plain file", FileType::is_file)
+    }
+
+    pub fn open_fifo(&self, name: &str, flags: OFlags) -> Result<File> {
+        Ok(self.open_checked(name.as_ref(), flags, "FIFO", FileType::is_fifo)?.0)
+    }
+
+    /// Looks before it opens, as opening a device can be enough to do harm. A file with a second name
+    /// is refused, since it could be one from elsewhere.
+    fn open_checked(
+        &self,
+        path: &Path,
+        flags: OFlags,
+        kind: &str,
+        is_kind: fn(&FileType) -> bool,
+    ) -> Result<(File, Metadata)> {
+        let (parent, name) = split(path)?;
+        let found = self.enter(parent)?.open_entry(name, OFlags::PATH)?;
+        let (metadata, path) = (found.metadata()?, self.path.join(path));
         ensure!(
-            metadata.is_file() && metadata.nlink() <= 1,
-            "{:?} is not a plain file; remove it",
-            self.path.join(path)
+            is_kind(&metadata.file_type()) && metadata.nlink() <= 1,
+            "{path:?} is not a {kind} of its own; remove it"
         );
-        Ok((file, metadata))
+        let opened =
+            rustix::fs::open(path_of(&found), flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        Ok((opened.with_context(|| format!("cannot open {path:?}"))?.into(), metadata))
     }
 
     /// `None` if there is no such file.
@@ -147,8 +169,9 @@ impl Dir {
             .with_context(|| format!("cannot write {:?}", self.path.join(name.as_ref())))
     }
 
-    pub fn remove(&self, name: &str) {
-        let _ = unlinkat(&self.fd, name, AtFlags::empty());
+    pub fn remove(&self, path: &str) {
+        let _ = split(path.as_ref())
+            .and_then(|(parent, name)| Ok(unlinkat(self.enter(parent)?, name, AtFlags::empty())?));
     }
 
     pub fn names(&self) -> Result<impl Iterator<Item = String> + use<>> {
@@ -161,11 +184,6 @@ impl AsFd for Dir {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
-}
-
-/// A path that names an open file, for calls that take no descriptor.
-pub fn path_of(file: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
 
 pub fn is_missing(error: &anyhow::Error) -> bool {
@@ -196,6 +214,10 @@ mod tests {
         File::create(task.join("huge")).unwrap().set_len(1 << 36).unwrap();
 
         let dir = Dir::open(&task).unwrap();
+        // A reader's open would let this writer through.
+        let fifo = task.join("fifo");
+        let writer = std::thread::spawn(move || fs::write(fifo, "unread"));
+        assert!((0..1000).all(|_| dir.read("fifo", 100).is_err()) && !writer.is_finished());
         for name in ["symlink", "hard", "fifo", "huge"] {
             assert!(dir.read(name, 100).is_err(), "{name}");
             dir.put(name, b"token", Ownership::public()).unwrap();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
+use reqwest::{Certificate, Client, ClientBuilder, Identity, RequestBuilder, Url};
 
 #[derive(Clone, Debug, Default)]
 pub struct Tls {
@@ -145,19 +145,10 @@ impl Endpoint {
     }
 }
 
-/// A variable of the agent's or the operator's environment. An empty one counts as unset.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-/// Reads a true-or-false variable in Go's spellings. Anything else is an error, never a silent "off".
-pub fn flag(name: &str, value: Option<String>) -> Result<Option<bool>> {
-    match value.map(|value| value.to_lowercase()).as_deref() {
-        None => Ok(None),
-        Some("1" | "t" | "true") => Ok(Some(true)),
-        Some("0" | "f" | "false") => Ok(Some(false)),
-        Some(other) => bail!("{name} is {other:?}; set it to true or false"),
-    }
+/// `credentials` is `user:password`, as HashiCorp's clients take it.
+pub fn basic_auth(request: RequestBuilder, credentials: &str) -> RequestBuilder {
+    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    request.basic_auth(user, Some(password))
 }
 
 fn concatenate(files: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Option<Vec<u8>>> {
@@ -200,11 +191,6 @@ mod tests {
         for typed in ["", "ftp://consul", "consul:port", "unix://relative", "http://user:s3cret@consul"] {
             assert!(!format!("{:#}", url(typed, false).unwrap_err()).contains("s3cret"));
         }
-    }
-
-    #[test]
-    fn a_garbled_flag_is_an_error() {
-        assert!(flag("CONSUL_HTTP_SSL_VERIFY", Some("yes please".into())).is_err());
     }
 
     proptest! {

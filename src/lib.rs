@@ -10,6 +10,7 @@ pub mod sys;
 mod config;
 mod consul;
 mod dir;
+mod env;
 mod fault;
 #[cfg(test)]
 mod formats;
@@ -23,6 +24,7 @@ mod secrets;
 mod state;
 mod task;
 mod time;
+mod word;
 
 /// Runs file I/O off the runtime's one thread, so that a slow disk delays no other task.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -6,6 +6,7 @@ use prometheus_client::registry::Registry;
 use serde::Serialize;
 
 use crate::fault::Cause;
+use crate::word::word;
 
 type ByLabel = Family<[(&'static str, String); 1], Counter>;
 
@@ -37,9 +38,4 @@ impl Counters {
             self.rotations.clone(),
         );
     }
-}
-
-/// The name that an enum's variant has in JSON, so that metrics and `status` agree.
-pub fn word(variant: impl Serialize) -> String {
-    serde_json::to_value(variant).ok().and_then(|word| word.as_str().map(str::to_owned)).unwrap_or_default()
 }

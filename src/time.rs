@@ -18,6 +18,10 @@ impl Moment {
         Self::AT_ONCE + clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
     }
 
+    pub fn rounded_down(self, step: Duration) -> Self {
+        Self(self.0 - self.0 % step.as_millis() as u64)
+    }
+
     /// The time from `earlier` to this moment, or zero if it is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

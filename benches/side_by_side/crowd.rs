@@ -60,11 +60,11 @@ fn amid_churn<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// The plugin's share of a core, and its requests a second, over 30 s.
+/// The plugin's share of a core, and its requests a second, over two rounds of blocking queries.
 fn load(cluster: &Cluster) -> String {
     let before = metric(REQUESTS).unwrap();
-    let share = cpu(&[cluster.plugin_pid()], Duration::from_secs(30));
-    format!("{share:.2} % of a core, {:.1} requests/s", (metric(REQUESTS).unwrap() - before) / 30.0)
+    let share = cpu(&[cluster.plugin_pid()], Duration::from_secs(124));
+    format!("{share:.2} % of a core, {:.1} requests/s", (metric(REQUESTS).unwrap() - before) / 124.0)
 }
 
 fn connections(cluster: &Cluster) -> usize {

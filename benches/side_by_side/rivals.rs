@@ -61,15 +61,17 @@ pub fn logs(cluster: &Cluster) {
     for (megabytes, length, block, how) in
         [(30, 40, 40, "one"), (300, 4000, 4000, "one"), (300, 40, 131_072, "many")]
     {
-        let script = format!(
-            "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; began=$(date +%s%N); \
-             dd if=local/lines ibs=128K obs={block} status=none; echo $(($(date +%s%N) - began)) >&2; \
-             rm local/lines; exec sleep 9999",
-            length - 1
-        );
+        let script = |sink: &str| {
+            format!(
+                "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; : > local/copy; \
+             began=$(date +%s%N); dd if=local/lines ibs=128K obs={block} status=none {sink}; \
+             echo $(($(date +%s%N) - began)) >&2; cat local/copy; rm local/*; exec sleep 9999",
+                length - 1
+            )
+        };
         let room = "logs {\nmax_files = 40\n}";
-        let times = alternate(3, |side| {
-            let task = on(side, Task::script("t", &script)).with(room).with("resources { memory = 1000 }");
+        let time = |side, script: &str| {
+            let task = on(side, Task::script("t", script)).with(room).with("resources { memory = 1000 }");
             let launched = launch_with(cluster, 1, 1000, if side == 0 { task } else { task.config(room) });
             let alloc = &launched.allocs[0];
             let nanos: f64 = until_some(|| alloc.log("t", "stderr").trim().parse().ok());
@@ -79,8 +81,11 @@ pub fn logs(cluster: &Cluster) {
             );
             clear(cluster);
             nanos / 1e6
-        });
+        };
+        let times = alternate(5, |side| time(side, &script("")));
         compare(&format!("Logging {megabytes} MB in lines of {length} bytes, {how} to a write"), "ms", times);
+        let direct = median(Vec::from_iter((0..3).map(|_| time(1, &script("of=local/copy")))));
+        state("The same writes straight into a file", &format!("{direct:.0} ms"));
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::config::{ConsulOptions, decode};
 use crate::consul::{Consul, Settings};
-use crate::http::variable;
+use crate::env::variable;
 use crate::plugin::{NodeStatus, ask_status};
 use crate::secret::Secret;
 

@@ -20,7 +20,8 @@ pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
         fs::copy("/proc/self/exe", &draft)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
         File::open(&draft)?.sync_all()?;
-        let version = plugin::vet(&draft, &Trial { state_dir, config: Vec::new() }).await?;
+        let trial = plugin::ask_trial(&state_dir).await.unwrap_or(Trial { state_dir, config: Vec::new() });
+        let version = plugin::vet(&draft, &trial).await?;
         fs::rename(&draft, &target)?;
         File::open(plugin_dir)?.sync_all()?;
         anyhow::Ok(version)

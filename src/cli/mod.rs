@@ -18,7 +18,7 @@ use crate::plugin::{BINARY, Trial};
 /// A Nomad task driver that gives each task its own Consul token and keeps it working.
 ///
 /// Nomad starts this file by itself, from its plugin_dir. The commands are for operators.
-/// They exit with 0 if all is well, 1 if it is not, and 2 for a wrong command line.
+/// They exit with 1 if they fail or `doctor` finds a fault, and with 2 for a wrong command line.
 #[derive(Parser)]
 #[command(name = BINARY, arg_required_else_help = true)]
 struct Cli {

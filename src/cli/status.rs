@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::Format;
 use super::output::{plain, print, print_json, print_table, progress, short, span};
-use crate::metrics::word;
 use crate::plugin::{NodeStatus, Rotated, ask_rotate, ask_status};
 use crate::task::TokenStatus;
+use crate::word::word;
 
 const HEADER: [&str; 10] =
     ["ALLOC", "JOB", "TASK", "STATE", "ACCESSOR", "AGE", "EXPIRES", "ROTATIONS", "LAST CHANGE", "PENDING"];
@@ -18,7 +18,7 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     if format.json {
         return print_json(&status).map(|()| true);
     }
-    let NodeStatus { version, sandbox, consul, consul_fault, upgrade_refused, tasks } = status;
+    let NodeStatus { version, sandbox, consul, consul_fault, upgrade_refused, tasks, .. } = status;
     let address = consul.address.unwrap_or_default();
     print(format!(
         "keeper {version}, sandbox {}, Consul at {address}, {} kept tokens\n",

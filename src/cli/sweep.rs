@@ -11,14 +11,14 @@ use super::Format;
 use super::access::{consul_from_environment, operator_token};
 use super::output::{plain, print, print_json, print_table, progress, short, span};
 use crate::consul::{Consul, Owner, Scope};
-use crate::nomad::Nomad;
+use crate::nomad::{Allocation, Nomad};
 
 #[derive(clap::Args)]
 pub struct Orders {
     /// Delete them; without this they are only listed
     #[arg(long)]
     yes: bool,
-    /// Spare tokens that are younger
+    /// Spare tokens that are younger, or whose allocation ended less long ago
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     min_age: SignedDuration,
     /// The ID, or its first 8 characters, of a node of this cluster that Nomad has forgotten
@@ -83,7 +83,8 @@ pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
             scope: Scope { ns: token.namespace, partition: token.partition },
         })
     });
-    let found = without_the_living(ours.collect(), &forgotten).await;
+    let found =
+        without_the_living(ours.collect(), &forgotten, Timestamp::now().checked_sub(orders.min_age)?).await;
     progress("");
     let mut outcome = found.context("nothing was deleted")?;
 
@@ -112,7 +113,11 @@ pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
     Ok(outcome.errors.is_empty())
 }
 
-async fn without_the_living(mut tokens: Vec<Orphan>, forgotten: &[String]) -> Result<Outcome> {
+async fn without_the_living(
+    mut tokens: Vec<Orphan>,
+    forgotten: &[String],
+    recently: Timestamp,
+) -> Result<Outcome> {
     let nomad = Nomad::from_environment()?;
     let nodes: HashSet<_> = nomad.nodes().await?.into_iter().map(|node| node.id).collect();
     // Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
@@ -120,13 +125,15 @@ async fn without_the_living(mut tokens: Vec<Orphan>, forgotten: &[String]) -> Re
     let absent = format!("keeper-{:016x}", fastrand::u64(..));
     let namespaces: BTreeSet<_> =
         tokens.iter().map(|token| &token.owner.namespace).chain([&absent]).collect();
+    // One that has just ended may still be draining, or cleaning up with its tokens.
+    let is_living = |alloc: &Allocation| !alloc.is_over() || alloc.has_changed_since(recently);
     let mut living = HashSet::new();
     for namespace in namespaces {
         let allocations = nomad
             .allocations(namespace)
             .await
             .context("NOMAD_TOKEN must have read-job in every namespace")?;
-        living.extend(allocations.into_iter().filter(|alloc| !alloc.is_over()).map(|alloc| alloc.id));
+        living.extend(allocations.into_iter().filter(is_living).map(|alloc| alloc.id));
     }
     tokens.retain(|token| !living.contains(&token.owner.alloc_id));
 

@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 use super::refusal::{self, Refusal};
 use super::{Home, Login, Meta, Requester, Scope, Token};
 use crate::fault::{Cause, Fault};
-use crate::http::{Endpoint, Pem};
+use crate::http::{Endpoint, Pem, basic_auth};
 use crate::secret::Secret;
 
 const LOGINS: usize = 4;
@@ -263,8 +263,7 @@ impl Agent {
             request = request.header("X-Consul-Token", header);
         }
         if let Some(auth) = self.basic_auth.as_ref().map(Secret::expose) {
-            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
-            request = request.basic_auth(user, Some(password));
+            request = basic_auth(request, auth);
         }
         Ok(request)
     }

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 
 use super::Scope;
 use crate::config::{ConsulOptions, Name};
-use crate::http::{Endpoint, Tls, flag};
+use crate::env::flag;
+use crate::http::{Endpoint, Tls};
 use crate::secret::Secret;
 
 pub struct Settings {

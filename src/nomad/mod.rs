@@ -13,7 +13,8 @@ use serde_json::Value as Json;
 
 pub use job::{Group, Job, Service, Task};
 
-use crate::http::{Endpoint, Tls, flag, variable};
+use crate::env::{flag, variable};
+use crate::http::{Endpoint, Tls, basic_auth};
 
 pub struct Nomad {
     endpoint: Endpoint,
@@ -32,6 +33,8 @@ pub struct Allocation {
     pub namespace: String,
     pub task_group: String,
     client_status: String,
+    /// In nanoseconds since the epoch.
+    modify_time: i64,
     #[serde(default)]
     task_states: Json,
     /// Absent in a list.
@@ -80,8 +83,7 @@ impl Nomad {
             request = request.header("X-Nomad-Token", token);
         }
         if let Some(auth) = variable("NOMAD_HTTP_AUTH") {
-            let (user, password) = auth.split_once(':').unwrap_or((&auth, ""));
-            request = request.basic_auth(user, Some(password));
+            request = basic_auth(request, &auth);
         }
         let address = &self.endpoint.address;
         let reply = request.send().await.map_err(|error| {
@@ -134,6 +136,14 @@ impl Allocation {
     /// One that is only cut off from the servers, and so "unknown", may well be running.
     pub fn is_over(&self) -> bool {
         ["complete", "failed", "lost"].contains(&&*self.client_status)
+    }
+
+    pub fn has_changed_since(&self, moment: jiff::Timestamp) -> bool {
+        i128::from(self.modify_time) > moment.as_nanosecond()
+    }
+
+    pub fn is_running(&self, task: &str) -> bool {
+        self.task_states[task]["State"] == "running"
     }
 
     /// Why the task could not be started, unless it has been since.

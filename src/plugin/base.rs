@@ -31,7 +31,7 @@ pub struct Setup {
 
 pub fn validate(encoded: &[u8]) -> Result<PluginOptions> {
     let options: PluginOptions = config::decode(encoded)?;
-    Settings::resolve(&options.consul, crate::http::variable)?;
+    Settings::resolve(&options.consul, crate::env::variable)?;
     Ok(options)
 }
 
@@ -89,7 +89,7 @@ impl Plugin {
             let lock = Lock::take(&options.state_dir.clone().unwrap_or_else(state::default_dir))?;
             Node::open(
                 options.clone(),
-                Settings::resolve(&options.consul, crate::http::variable)?,
+                Settings::resolve(&options.consul, crate::env::variable)?,
                 lock,
                 self.events.clone(),
             )

@@ -1,4 +1,4 @@
-//! The socket behind `status` and `rotate`: one JSON request and one reply. It lies in the state
+//! The socket behind the operator's commands: one JSON request and one reply. It lies in the state
 //! directory, which only the agent's user can enter.
 
 use std::io::ErrorKind;
@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tracing::error;
 
-use super::Plugin;
+use super::{Plugin, Trial};
 use crate::config::ConsulOptions;
 use crate::consul::{self, Health};
 use crate::sandbox::Isolation;
@@ -28,13 +28,19 @@ const ROTATE_PATIENCE: Duration = Duration::from_secs(30);
 #[serde(rename_all = "snake_case")]
 enum Request {
     Status,
-    Rotate { alloc: String, task: Option<String> },
+    /// What a new binary must pass.
+    Trial,
+    Rotate {
+        alloc: String,
+        task: Option<String>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct NodeStatus {
     pub version: String,
     pub sandbox: Isolation,
+    pub sandbox_enforces: Vec<String>,
     /// How the plugin reaches Consul, so that `doctor` can take the same way. The password is left out.
     pub consul: ConsulOptions,
     pub consul_fault: Option<String>,
@@ -54,6 +60,10 @@ pub async fn ask_status(state_dir: &Path) -> Result<NodeStatus> {
     ask(state_dir, Request::Status).await
 }
 
+pub async fn ask_trial(state_dir: &Path) -> Result<Trial> {
+    ask(state_dir, Request::Trial).await
+}
+
 pub async fn ask_rotate(state_dir: &Path, alloc: String, task: Option<String>) -> Result<Vec<Rotated>> {
     ask(state_dir, Request::Rotate { alloc, task }).await
 }
@@ -61,7 +71,7 @@ pub async fn ask_rotate(state_dir: &Path, alloc: String, task: Option<String>) -
 async fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T> {
     let connect = async || {
         let dir = std::fs::File::open(state_dir)?;
-        UnixStream::connect(crate::dir::path_of(&dir).join(CONTROL_SOCKET)).await
+        UnixStream::connect(crate::sys::path_of(&dir).join(CONTROL_SOCKET)).await
     };
     let mut socket = connect().await.map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => {
@@ -116,9 +126,14 @@ async fn answer(plugin: &Plugin, node: &Node, request: &[u8]) -> Result<Json> {
             Request::Status => to_value(NodeStatus {
                 version: plugin.version.into(),
                 sandbox: Isolation::of(&node.options),
+                sandbox_enforces: Isolation::of(&node.options)
+                    .enforced()
+                    .into_iter()
+                    .map(Into::into)
+                    .collect(),
                 consul: ConsulOptions {
                     auth: None,
-                    ..consul::complete(&node.options.consul, crate::http::variable)?
+                    ..consul::complete(&node.options.consul, crate::env::variable)?
                 },
                 consul_fault: match &*node.consul().local().health().borrow() {
                     Health::Unreachable(fault) => Some(fault.to_string()),
@@ -127,6 +142,7 @@ async fn answer(plugin: &Plugin, node: &Node, request: &[u8]) -> Result<Json> {
                 upgrade_refused: plugin.upgrade_refused.borrow().clone(),
                 tasks: node.status(),
             })?,
+            Request::Trial => to_value(Trial::of(plugin, node))?,
             Request::Rotate { alloc, task } => {
                 let outcomes = node.rotate(&alloc, task.as_deref(), ROTATE_PATIENCE).await?;
                 to_value(Vec::from_iter(

@@ -77,9 +77,8 @@ impl Driver for Service {
     }
 
     async fn task_events(&self, _: Request<TaskEventsRequest>) -> Reply<Self::TaskEventsStream> {
-        let events = stream::repeat(self.0.clone()).then(async |plugin| {
-            let _ = plugin.agent_knows_tasks.subscribe().wait_for(|knows| *knows).await;
-            let event = plugin.events.next().await;
+        let events = stream::repeat(self.0.events.clone()).then(async |events| {
+            let event = events.next().await;
             Ok(DriverTaskEvent {
                 alloc_id: event.alloc_id,
                 task_name: event.task,
@@ -91,7 +90,6 @@ impl Driver for Service {
     }
 
     async fn start_task(&self, request: Request<StartTaskRequest>) -> Reply<StartTaskResponse> {
-        self.0.agent_knows_tasks.send_replace(true);
         let config = request.into_inner().task.unwrap_or_default();
         let (node, task) = (self.0.node.borrow().clone(), config.clone());
         let start = async move { node.map_err(StartError::MayPass)?.start(convert::spec(task)?).await };
@@ -108,7 +106,8 @@ impl Driver for Service {
     }
 
     async fn wait_task(&self, request: Request<WaitTaskRequest>) -> Reply<WaitTaskResponse> {
-        self.0.agent_knows_tasks.send_replace(true);
+        // An agent restores all of its allocations before it waits for any task.
+        self.0.events.set_heard(true);
         let task = self.task(&request.into_inner().task_id)?;
         let exit = task.wait().await;
         let result = Some(convert::exit_result(&exit));

@@ -13,8 +13,8 @@ use super::wire::driver::fingerprint_response::HealthState;
 use super::wire::structs::{Attribute, attribute::Value};
 use super::{DRIVER, Plugin};
 use crate::consul::Health;
-use crate::metrics::word;
 use crate::sandbox::{Cgroup, Isolation};
+use crate::word::word;
 
 /// An agent's presence, for as long as it listens.
 struct Listener(Arc<Plugin>);
@@ -22,7 +22,7 @@ struct Listener(Arc<Plugin>);
 impl Drop for Listener {
     fn drop(&mut self) {
         if self.0.agents.fetch_sub(1, Relaxed) == 1 {
-            self.0.agent_knows_tasks.send_replace(false);
+            self.0.events.set_heard(false);
         }
     }
 }

@@ -32,7 +32,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{RwLock, watch};
 use tokio_stream::wrappers::UnixListenerStream;
 
-pub use control::{NodeStatus, Rotated, ask_rotate, ask_status};
+pub use control::{NodeStatus, Rotated, ask_rotate, ask_status, ask_trial};
 pub use upgrade::{Trial, vet};
 
 use crate::task::{Events, Node};
@@ -54,9 +54,6 @@ struct Plugin {
     calls: Arc<RwLock<()>>,
     /// Open fingerprint streams: zero while the agent is away.
     agents: AtomicUsize,
-    /// An agent drops the events of allocations that it has yet to restore. It has restored them all by
-    /// the time that it waits for a task or starts one.
-    agent_knows_tasks: watch::Sender<bool>,
     upgrade_refused: watch::Sender<Option<String>>,
 }
 
@@ -94,7 +91,6 @@ pub async fn run(version: &'static str) -> Result<()> {
         events: Arc::default(),
         calls: Arc::default(),
         agents: AtomicUsize::new(0),
-        agent_knows_tasks: watch::Sender::new(false),
         upgrade_refused: watch::Sender::new(None),
     }));
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -118,8 +114,9 @@ impl Plugin {
     /// Calls to WaitTask stay unanswered, which Nomad reads as "start the plugin again".
     async fn exit_when_quiet(&self, patience: Duration) -> ! {
         let node = self.node.borrow().clone().ok();
-        let quiet = async { Some(node.as_ref()?.shared().activity.write().await) };
-        let _quiet = tokio::time::timeout(patience, quiet).await;
+        // It stays queued past the timeout, so that no new action begins.
+        let mut quiet = std::pin::pin!(async { Some(node.as_ref()?.shared().activity.write().await) });
+        let _quiet = tokio::time::timeout(patience, &mut quiet).await;
         if node.is_some() {
             // For the last replies and events to leave.
             tokio::time::sleep(Duration::from_millis(25)).await;

@@ -15,8 +15,8 @@ use tokio::net::TcpListener;
 use tracing::error;
 
 use crate::consul::Health;
-use crate::metrics::word;
 use crate::task::{Node, TokenState, TokenStatus};
+use crate::word::word;
 
 pub async fn serve(node: &Arc<Node>) {
     let Some(address) = node.options.metrics_address else { return };

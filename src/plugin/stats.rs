@@ -11,6 +11,10 @@ use super::wire::driver::{
 };
 use crate::sandbox::Usage;
 use crate::task::Task;
+use crate::time::{Moment, sleep_until};
+
+/// Samples that fall due this close together are taken at one waking, and leave in one write.
+const BATCH: Duration = Duration::from_millis(100);
 
 /// A sample that cannot be read is left out, and not sent as zero.
 pub fn stream(
@@ -19,12 +23,12 @@ pub fn stream(
     interval: Duration,
     mhz_per_core: f64,
 ) -> Replies<TaskStatsResponse> {
-    let interval = interval.max(Duration::from_millis(100));
+    let interval = interval.max(2 * BATCH);
     let samples = stream::unfold(None, move |previous: Option<(Instant, Usage)>| {
         let (task, id) = (task.clone(), id.clone());
         async move {
             if previous.is_some() {
-                tokio::time::sleep(interval).await;
+                sleep_until((Moment::now() + interval).rounded_down(BATCH)).await;
             }
             let usage = loop {
                 match task.usage().await {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,11 @@ pub struct Trial {
 }
 
 impl Trial {
+    pub(super) fn of(plugin: &Plugin, node: &Node) -> Self {
+        let config = plugin.setup.get().map(|setup| setup.encoded.clone()).unwrap_or_default();
+        Self { state_dir: node.state_dir.clone(), config }
+    }
+
     pub fn pass(&self) -> Result<()> {
         base::validate(&self.config).context("it does not take the plugin's present config")?;
         task::check_state(&self.state_dir)
@@ -76,11 +81,8 @@ fn is_whole_program(path: &Path) -> Result<bool> {
 
 pub(super) async fn watch(plugin: &Plugin, node: &Node) {
     // The path that Nomad knows, which may be a link.
-    let (Some(path), Some(setup)) = (std::env::args_os().next().map(PathBuf::from), plugin.setup.get())
-    else {
-        return;
-    };
-    let trial = Trial { state_dir: node.state_dir.clone(), config: setup.encoded.clone() };
+    let Some(path) = std::env::args_os().next().map(PathBuf::from) else { return };
+    let trial = Trial::of(plugin, node);
     let stamp = |path: &Path| {
         fs::metadata(path).ok().map(|file| ((file.dev(), file.ino()), file.ctime(), file.ctime_nsec()))
     };
@@ -94,8 +96,9 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
             plugin.upgrade_refused.send_replace(None);
             continue;
         }
-        // With the agent away nobody would start our successor, and no token would be kept.
-        let is_expected = || plugin.agents.load(Relaxed) > 0;
+        // With the agent away nobody would start our successor, and no token would be kept. An agent that
+        // is still restoring would lose the tasks whose one recovery we cut short.
+        let is_expected = || plugin.agents.load(Relaxed) > 0 && (plugin.events.are_heard() || node.is_idle());
         if !is_settled || refused == Some(present) || !is_expected() {
             continue;
         }
@@ -106,9 +109,15 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
                     to = version,
                     "upgrading once the calls in flight have finished"
                 );
-                let _no_calls = plugin.calls.write().await;
-                if stamp(&path) == present && is_expected() {
-                    plugin.exit_when_quiet(ACTIVITY_PATIENCE).await;
+                // We do not queue for the locks: calls behind us would wait, only to be dropped.
+                let began = Instant::now();
+                while stamp(&path) == present && is_expected() {
+                    let is_quiet =
+                        node.shared().activity.try_write().is_ok() || began.elapsed() > ACTIVITY_PATIENCE;
+                    if is_quiet && let Ok(_no_calls) = plugin.calls.try_write() {
+                        plugin.exit_when_quiet(ACTIVITY_PATIENCE).await;
+                    }
+                    sleep(Duration::from_millis(5)).await;
                 }
             }
             Err(error) => {

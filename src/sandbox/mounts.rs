@@ -15,8 +15,8 @@ use rustix::mount::{
 
 use super::view::{Grant, TASK_DIR, View};
 use crate::config::Access;
-use crate::dir::{Dir, Ownership, is_missing, path_of};
-use crate::sys;
+use crate::dir::{Dir, Ownership, is_missing};
+use crate::sys::{self, path_of};
 
 const LINKS: [(&str, &str); 7] = [
     ("/local", "task/local"),

@@ -9,6 +9,10 @@ use crate::dir::Ownership;
 use crate::secret::Secret;
 
 pub const TOKEN_FILE: &str = "secrets/consul_token";
+pub const SI_TOKEN: &str = "secrets/si_token";
+/// What that file held before, or nothing.
+const NOMADS_SI_TOKEN: &str = "secrets/.si_token.nomad";
+const LARGEST_TOKEN: usize = 4096;
 pub const TOKEN_VARIABLES: [&str; 2] = ["CONSUL_HTTP_TOKEN", "CONSUL_TOKEN"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,7 +52,11 @@ impl Files {
             }
         };
         if self.connect {
-            files.push(("secrets/si_token", token.to_owned()));
+            if !dir.has(NOMADS_SI_TOKEN) {
+                let nomads = dir.read(SI_TOKEN, LARGEST_TOKEN).ok().flatten().map(|(content, _)| content);
+                dir.put(NOMADS_SI_TOKEN, &nomads.unwrap_or_default(), Ownership::private())?;
+            }
+            files.push((SI_TOKEN, token.to_owned()));
         }
         // One file that cannot be written must not keep the token from the others.
         let mut results: Vec<_> =
@@ -64,6 +72,18 @@ impl Files {
             Readers::User { .. } => Ok(()),
             Readers::OfJwt { .. } => Gate(task).open(),
         }
+    }
+
+    /// Nomad builds a proxy's next bootstrap file with the token in `si_token`, so ours must not die there.
+    pub fn give_back_si_token(task: &TaskDir) -> Result<()> {
+        let dir = task.open()?;
+        let Some((nomads, _)) = dir.read(NOMADS_SI_TOKEN, LARGEST_TOKEN)? else { return Ok(()) };
+        match nomads.is_empty() {
+            true => dir.remove(SI_TOKEN),
+            false => dir.put(SI_TOKEN, &nomads, Ownership::private())?,
+        }
+        dir.remove(NOMADS_SI_TOKEN);
+        Ok(())
     }
 }
 

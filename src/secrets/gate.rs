@@ -7,7 +7,6 @@
 use std::fmt::Write as _;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags, mkfifoat, symlinkat};
@@ -27,9 +26,13 @@ const TURNED_AWAY: &str = "turned away";
 pub struct Gate<'a>(pub &'a TaskDir);
 
 impl Gate<'_> {
+    pub fn is_up(&self) -> bool {
+        self.0.has(FIFO)
+    }
+
     /// Whether the task began before any companion had put up its gate.
     pub fn was_bypassed(&self) -> bool {
-        self.0.has("secrets") && !self.0.has(FIFO)
+        self.0.has("secrets") && !self.is_up()
     }
 
     pub fn close(&self) -> Result<()> {
@@ -59,10 +62,7 @@ impl Gate<'_> {
     }
 
     fn answer(&self, word: &str) {
-        let fifo = self.0.open().and_then(|dir| dir.open_entry(FIFO, OFlags::WRONLY));
-        if let Some(mut fifo) =
-            fifo.ok().filter(|file| file.metadata().is_ok_and(|is| is.file_type().is_fifo()))
-        {
+        if let Ok(mut fifo) = self.0.open().and_then(|dir| dir.open_fifo(FIFO, OFlags::WRONLY)) {
             let _ = fifo.write(word.as_bytes());
         }
     }

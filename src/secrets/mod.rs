@@ -12,7 +12,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use envoy::proxy_token;
-pub use files::{Files, Readers, TOKEN_FILE, TOKEN_VARIABLES};
+pub use files::{Files, Readers, SI_TOKEN, TOKEN_FILE, TOKEN_VARIABLES};
 pub use gate::{Gate, TEMPLATE};
 pub use jwt::{Identity, Jwt};
 pub use overwrites::Overwrites;

@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
 use super::TaskDir;
-use crate::dir::path_of;
+use crate::sys::path_of;
 
 pub struct Overwrites {
     inotify: Inotify,

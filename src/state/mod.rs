@@ -13,7 +13,6 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -65,8 +64,8 @@ impl Lock {
             ),
             other => other?,
         }
-        file.set_len(0)?;
-        write!(file, "{}", std::process::id())?;
+        // Only for that message, so a full disk must not keep us from the tasks.
+        let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         Ok(Self { dir: dir.to_owned(), _file: file })
     }
 }
@@ -93,7 +92,7 @@ impl Records {
 
     /// A name for `file` that fits in a socket address, however long the directory's own path is.
     pub fn short_path(&self, file: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{file}", self.dir.as_raw_fd()).into()
+        crate::sys::path_of(&self.dir).join(file)
     }
 
     /// The names in the directory, without half-written files.

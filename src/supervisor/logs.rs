@@ -3,16 +3,16 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
 use super::Logs;
 use super::rotation::Rotator;
-use crate::dir::{Dir, path_of};
+use crate::dir::Dir;
+use crate::sys::path_of;
 
 const CHUNK: u64 = 256 * 1024;
 /// So that a task that logs much goes on writing while we do. A pipe takes memory only for what is in it.
@@ -47,7 +47,7 @@ impl Stream {
         let name = format!("{}.{stream}", logs.task);
         let fifo_name = format!(".{name}.fifo");
         let Some(rotation) = logs.rotation else {
-            let fifo = open_fifo(&dir, &fifo_name, OFlags::RDWR)?;
+            let fifo = dir.open_fifo(&fifo_name, OFlags::RDWR).context("cannot reach Nomad's logmon")?;
             return Ok(Self {
                 task_end: File::options().write(true).open(path_of(&fifo))?,
                 sink: Sink::Logmon(fifo),
@@ -105,19 +105,7 @@ impl Stream {
             }
             // If log_collection was changed under us, a logmon waits here with an old file open. Ending
             // its stream makes Nomad start a fresh one for the next run.
-            Sink::Files { rotator, fifo_name, .. } => _ = open_fifo(rotator.dir(), fifo_name, OFlags::WRONLY),
+            Sink::Files { rotator, fifo_name, .. } => _ = rotator.dir().open_fifo(fifo_name, OFlags::WRONLY),
         }
     }
-}
-
-fn open_fifo(dir: &Dir, name: &str, access: OFlags) -> Result<File> {
-    let is = dir.open_entry(name, OFlags::PATH)?;
-    let is_fifo = is.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo() && metadata.nlink() == 1);
-    ensure!(is_fifo, "alloc/logs/{name} is no longer Nomad's FIFO; stop the allocation to get a new one");
-    Ok(rustix::fs::open(
-        path_of(&is),
-        access | OFlags::NONBLOCK | OFlags::CLOEXEC,
-        rustix::fs::Mode::empty(),
-    )?
-    .into())
 }

@@ -51,7 +51,7 @@ pub struct Logs {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Answered while the task runs. The connection then closes when the exit has been recorded.
+    /// Answered while the task runs, and again at its exit. The connection closes when the exit has been recorded.
     Watch,
     Signal(Signal),
     Stop(Ending),

@@ -71,6 +71,10 @@ pub fn until_exit(alone: SingleThreaded, launch: Launch, listener: &OwnedFd) -> 
         Supervisor { spawner, argv, accessor, null, logs, main, life: Life::default(), clients: Vec::new() };
     let exit = supervisor.start().and_then(|()| supervisor.serve(listener, &child_ended));
     supervisor.logs.into_iter().for_each(Stream::finish);
+    // On a full disk, this is all that they will get.
+    for client in supervisor.clients.iter().filter(|client| client.awaits == Awaits::TaskExit) {
+        exit.iter().for_each(|exit| _ = send(&client.socket, &Reply::Exited(exit.clone()), &[]));
+    }
     // They must see their connections close only when the exit is on record.
     std::mem::forget(supervisor.clients);
     exit

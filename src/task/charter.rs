@@ -12,7 +12,7 @@ use crate::config::{ChangeMode, ScriptOptions, TokenOptions};
 use crate::consul::{Owner, Service, Token};
 use crate::identity::Policy;
 use crate::sandbox::User;
-use crate::secrets::{Files, Identity, Readers, TOKEN_VARIABLES, TaskDir};
+use crate::secrets::{Files, Identity, Readers, SI_TOKEN, TOKEN_VARIABLES, TaskDir};
 use crate::supervisor::{Ending, Notice, Variables};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ impl Charter {
             recipient,
         );
         charter.files.proxy = is_proxy;
-        charter.files.connect = is_proxy || options.connect || spec.dir.has("secrets/si_token");
+        charter.files.connect = is_proxy || options.connect || spec.dir.has(SI_TOKEN);
         charter.services = services(spec, &options.service)?;
         charter.policy.has_services = !charter.services.is_empty();
         charter.policy.splay = options.splay();

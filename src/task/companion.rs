@@ -45,8 +45,7 @@ pub async fn prepare(spec: &Spec, tokens: &Tokens) -> Result<Vec<Charter>> {
         let prepared = match lease_of(dir, tokens) {
             None => Gate(dir).close(),
             Some(lease) => {
-                let is_ours = matches!(&lease.holder.charter.recipient, Recipient::Served { companion } if *companion == spec.dir.task);
-                ensure!(is_ours, "serve: task {task:?} has its token kept already; remove it from this list");
+                ensure!(is_kept_by(&spec.dir.task, &lease), kept_already(task));
                 Gate(dir).write_template().map(drop)
             }
         };
@@ -57,11 +56,16 @@ pub async fn prepare(spec: &Spec, tokens: &Tokens) -> Result<Vec<Charter>> {
 
 /// Takes over, or opens, a lease for each served task. Ends when all have one.
 pub async fn serve(companion: &str, served: &[Charter], tokens: &Arc<Tokens>) {
-    join_all(served.iter().map(async |charter| match lease_of(&charter.dir, tokens) {
-        Some(lease) => lease.command(Command::CloseAt(None)),
-        None => {
+    join_all(served.iter().map(async |charter| {
+        if lease_of(&charter.dir, tokens).is_none() {
             wait_for_jwt(companion, charter, tokens).await;
-            tokens.open(charter.clone()).command(Command::Started);
+        }
+        match lease_of(&charter.dir, tokens) {
+            None => tokens.open(charter.clone()).command(Command::Started),
+            Some(lease) if is_kept_by(companion, &lease) => lease.command(Command::CloseAt(None)),
+            Some(_) => {
+                tokens.events.emit(&charter.owner.alloc_id, companion, kept_already(&charter.dir.task))
+            }
         }
     }))
     .await;
@@ -70,7 +74,7 @@ pub async fn serve(companion: &str, served: &[Charter], tokens: &Arc<Tokens>) {
 /// Begins the grace period.
 pub fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
     for Charter { dir, owner, .. } in served {
-        if let Some(lease) = lease_of(dir, tokens) {
+        if let Some(lease) = lease_of(dir, tokens).filter(|lease| is_kept_by(companion, lease)) {
             lease.command(Command::CloseAt(Some(Moment::now() + GRACE)));
         } else if dir.path().exists() && !dir.has("secrets") {
             // The task that was meant finds no template, and ends the allocation long before we would ask.
@@ -82,6 +86,14 @@ pub fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
 
 fn not_started(task: &str) -> String {
     format!("Task {task:?} has not started: if the group has no such task, correct its name in serve")
+}
+
+fn kept_already(task: &str) -> String {
+    format!("serve: task {task:?} has its token kept already; remove it from this list")
+}
+
+fn is_kept_by(name: &str, lease: &Lease) -> bool {
+    matches!(&lease.holder.charter.recipient, Recipient::Served { companion } if companion == name)
 }
 
 fn lease_of(dir: &TaskDir, tokens: &Tokens) -> Option<Arc<Lease>> {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, mpsc, watch};
 use tracing::info;
 
 const MOST_WAITING: usize = 4096;
@@ -17,12 +17,13 @@ pub struct Event {
 pub struct Events {
     sender: mpsc::Sender<Event>,
     receiver: Mutex<mpsc::Receiver<Event>>,
+    are_heard: watch::Sender<bool>,
 }
 
 impl Default for Events {
     fn default() -> Self {
         let (sender, receiver) = mpsc::channel(MOST_WAITING);
-        Self { sender, receiver: receiver.into() }
+        Self { sender, receiver: receiver.into(), are_heard: watch::Sender::new(false) }
     }
 }
 
@@ -38,7 +39,17 @@ impl Events {
         });
     }
 
+    /// Whether an agent is there and has restored its allocations. Until it has, it drops their events.
+    pub fn are_heard(&self) -> bool {
+        *self.are_heard.borrow()
+    }
+
+    pub fn set_heard(&self, are_heard: bool) {
+        self.are_heard.send_replace(are_heard);
+    }
+
     pub async fn next(&self) -> Event {
+        let _ = self.are_heard.subscribe().wait_for(|are_heard| *are_heard).await;
         self.receiver.lock().await.recv().await.expect("we hold a sender")
     }
 }

@@ -15,6 +15,8 @@ use super::link::{Connection, Link};
 use crate::supervisor::{Exit, Reply, Request, Variables};
 
 const CHUNK: usize = 64 * 1024;
+/// What two pipes can hold. Anything more after the exit comes from a daemon, which may never stop.
+const LEFT_AT_EXIT: usize = 2 << 20;
 /// As much of a script's output as Nomad's own drivers keep.
 const KEPT_OUTPUT: usize = 4096;
 
@@ -25,6 +27,7 @@ pub struct Session {
     /// Standard output and error, until each ends. A terminal has only the first.
     outputs: [Option<Stream>; 2],
     exit: Option<Exit>,
+    read_since_exit: usize,
 }
 
 /// A pipe or a terminal.
@@ -53,7 +56,7 @@ impl Session {
             [stdin, stdout, stderr] => (stdin.clone(), [Some(stdout.clone()), Some(stderr.clone())]),
             _ => bail!("the plugin has too many open files"),
         };
-        Ok(Self { connection, input: Some(input), outputs, exit: None })
+        Ok(Self { connection, input: Some(input), outputs, exit: None, read_since_exit: 0 })
     }
 
     pub fn take_input(&mut self) -> Option<Stream> {
@@ -79,7 +82,8 @@ impl Session {
                     continue;
                 }
             };
-            match (index, data) {
+            self.read_since_exit += data.as_ref().filter(|_| is_over).map_or(0, Vec::len);
+            match (index, data.filter(|_| self.read_since_exit <= LEFT_AT_EXIT)) {
                 (_, None) => self.outputs[index] = None,
                 (0, Some(data)) => return Ok(Output::Stdout(data)),
                 (_, Some(data)) => return Ok(Output::Stderr(data)),

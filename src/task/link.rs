@@ -15,6 +15,9 @@ use crate::dir::is_missing;
 use crate::state::Records;
 use crate::supervisor::{self, Reply, Request, SOCKET};
 
+/// Above the longest that a supervisor takes to start a process.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
 /// The directory of one run of a task.
 #[derive(Clone)]
 pub struct Link(pub PathBuf);

@@ -122,6 +122,10 @@ impl Node {
         &self.shared().consul
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.tasks.lock().values().all(|task| task.has_ended())
+    }
+
     pub(super) fn adopt(&self, key: String, record: TaskRecord) -> Arc<Task> {
         let task = Task::attach(record, self.tokens.link(&key), self.tokens.clone());
         self.tasks.lock().insert(key, task.clone());
@@ -214,6 +218,9 @@ impl Node {
         let node = self.clone();
         let forgotten = crate::blocking(move || {
             node.users.collect();
+            node.refused.lock().retain(|name, _| {
+                [TOKENS, TASKS].iter().any(|part| node.state_dir.join(part).join(name).exists())
+            });
             dirs.into_iter().filter(|(_, dir)| matches!(dir.try_exists(), Ok(false))).collect::<Vec<_>>()
         });
         for (key, _) in forgotten.await {

@@ -13,7 +13,8 @@ use tracing::warn;
 use super::charter::Charter;
 use super::companion;
 use super::exec::Session;
-use super::link::Link;
+use super::link::{ANSWER_TIMEOUT, Link};
+use super::tenant::move_out;
 use super::tokens::{Lease, Tokens};
 use crate::config::Signal;
 use crate::consul::Owner;
@@ -24,7 +25,6 @@ use crate::supervisor::{EXIT_FILE, Ending, Exit, Reply, Request};
 
 pub const TASK_FILE: &str = "task.json";
 const STOP_FILE: &str = "stop.json";
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// With Consul away the process is stopped all the same, and its services go when Consul is back.
 const DEREGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A signal this soon after a new JWT is taken to be the identity's own `change_mode`.
@@ -88,40 +88,43 @@ impl Task {
     }
 
     async fn follow(self: Arc<Self>) {
-        match &self.record.kind {
-            Kind::Process { cgroup, .. } => {
-                while let Err(error) = self.follow_supervisor().await {
-                    warn!(task = self.record.dir.task, alloc_id = self.record.owner.alloc_id, "{error:#}");
-                    sleep(Duration::from_secs(1)).await;
-                }
-                // Only if the supervisor was lost can anything be left. A later run may have the cgroup by now.
-                let was_running = *self.phase.borrow() == Phase::Running;
-                if let Some(cgroup) = cgroup.clone().filter(|_| was_running && self.recorded_exit().is_none())
-                {
-                    let _ =
-                        crate::blocking(move || cgroup.empty()).await.inspect_err(|error| warn!("{error:#}"));
-                }
-                self.command(Command::Close);
-            }
-            Kind::Companion { served }
-                if self.record.boot == self.tokens.boot && self.recorded_exit().is_none() =>
-            {
-                self.phase.send_replace(Phase::Running);
-                tokio::select! {
-                    () = companion::serve(&self.record.dir.task, served, &self.tokens) => self.companion_stopped.notified().await,
-                    () = self.companion_stopped.notified() => {}
-                }
-                companion::withdraw(&self.record.dir.task, served, &self.tokens);
-                let _ = self.write(EXIT_FILE, Exit::Code { code: 0, oom_killed: false }).await;
-            }
-            Kind::Companion { .. } => {}
-        }
-        self.phase.send_replace(self.recorded_exit().map_or(Phase::Lost, Phase::Ended));
+        let exit = match &self.record.kind {
+            Kind::Process { cgroup, .. } => self.follow_process(cgroup.clone()).await,
+            Kind::Companion { served } => self.follow_companion(served).await,
+        };
+        self.phase.send_replace(exit.map_or(Phase::Lost, Phase::Ended));
     }
 
-    async fn follow_supervisor(self: &Arc<Self>) -> Result<()> {
-        let Some(connection) = self.link.send(&Request::Watch)? else { return Ok(()) };
-        while connection.next().await?.is_some() {
+    async fn follow_process(self: &Arc<Self>, cgroup: Option<Cgroup>) -> Option<Exit> {
+        let exit = loop {
+            match self.follow_supervisor().await {
+                Ok(told) => break self.recorded_exit().or(told),
+                Err(error) => {
+                    warn!(task = self.record.dir.task, alloc_id = self.record.owner.alloc_id, "{error:#}")
+                }
+            }
+            sleep(Duration::from_secs(1)).await;
+        };
+        // Only if the supervisor was lost can anything be left. A later run may have the cgroup by now.
+        let was_running = *self.phase.borrow() == Phase::Running;
+        if let Some(cgroup) = cgroup.filter(|_| was_running && exit.is_none()) {
+            let _ = crate::blocking(move || cgroup.empty()).await.inspect_err(|error| warn!("{error:#}"));
+        }
+        if let Some(lease) = &self.lease {
+            move_out(lease).await;
+        }
+        exit
+    }
+
+    /// Ends when the supervisor has, with the exit if it told us.
+    async fn follow_supervisor(self: &Arc<Self>) -> Result<Option<Exit>> {
+        let Some(connection) = self.link.send(&Request::Watch)? else { return Ok(None) };
+        let mut told = None;
+        while let Some((reply, _)) = connection.next().await? {
+            if let Reply::Exited(exit) = reply {
+                told = Some(exit);
+                continue;
+            }
             self.phase.send_replace(Phase::Running);
             self.command(Command::Started);
             // Nomad takes minutes to repeat a stop that the last plugin did not finish.
@@ -130,7 +133,24 @@ impl Task {
                 tokio::spawn(async move { task.stop(ending).await });
             }
         }
-        Ok(())
+        Ok(told)
+    }
+
+    async fn follow_companion(&self, served: &[Charter]) -> Option<Exit> {
+        let recorded = self.recorded_exit();
+        if recorded.is_some() || self.record.boot != self.tokens.boot {
+            return recorded;
+        }
+        self.phase.send_replace(Phase::Running);
+        let name = &self.record.dir.task;
+        tokio::select! {
+            () = companion::serve(name, served, &self.tokens) => self.companion_stopped.notified().await,
+            () = self.companion_stopped.notified() => {}
+        }
+        companion::withdraw(name, served, &self.tokens);
+        let exit = Exit::Code { code: 0, oom_killed: false };
+        let _ = self.write(EXIT_FILE, exit.clone()).await;
+        Some(exit)
     }
 
     fn recorded_exit(&self) -> Option<Exit> {

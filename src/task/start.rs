@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::OFlags;
 
 use super::charter::Charter;
 use super::node::Node;
 use super::running::{Kind, Phase, TASK_FILE, Task, TaskRecord};
 use super::spec::{Spec, run_key};
+use super::tenant::move_out;
 use super::tokens::Lease;
 use super::{companion, environment};
 use crate::config::{LogCollection, Role};
@@ -20,7 +21,7 @@ use crate::dir::Dir;
 use crate::fault::{Cause, Fault};
 use crate::identity::Command;
 use crate::sandbox::{Cgroup, Plan, Wishes};
-use crate::secrets::{self, Identity, TOKEN_FILE};
+use crate::secrets::{self, Gate, Identity, TOKEN_FILE};
 use crate::supervisor::{self, Exit, Launch, Logs};
 
 /// How long a fault that may pass is tried again, before Nomad's restart policy takes over.
@@ -98,12 +99,16 @@ impl Node {
         };
         let launched = self.launch(&spec, argv, plan, lease.as_deref()).await;
         if let (Err(_), Some(lease)) = (&launched, lease) {
-            lease.command(Command::Close);
+            move_out(&lease).await;
         }
         launched
     }
 
     fn plan(&self, spec: &Spec) -> Result<(Plan, Custody)> {
+        ensure!(
+            !Gate(&spec.dir).is_up(),
+            "a task on this driver keeps its own token: remove it from the companion's serve"
+        );
         let task_dir = spec.dir.path();
         let wishes = Wishes {
             options: &spec.options,

@@ -3,23 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::charter::{Change, Charter, Recipient};
 use super::exec::Session;
-use super::tokens::Tokens;
+use super::link::ANSWER_TIMEOUT;
+use super::tokens::{Lease, Tokens};
 use crate::config::ScriptOptions;
 use crate::consul::{Owner, Service, Token};
 use crate::fault::Fault;
-use crate::identity::{Holder, Ledger, Policy, Report};
+use crate::identity::{Command, Holder, Ledger, Policy, Report};
 use crate::secret::Secret;
+use crate::secrets::Files;
 use crate::supervisor::{Exit, Notice, Request};
-
-/// The longest that a supervisor takes to start a process.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// `tokens/<id>.json`
 #[derive(Serialize, Deserialize)]
@@ -35,7 +34,23 @@ pub struct Tenant {
     pub charter: Charter,
     /// Deregistering may take a login after Nomad has removed the task's `secrets/`.
     pub spare_jwt: Mutex<Option<Secret>>,
+    /// Held during each write. Once it is set, the files are no longer ours.
+    pub has_left: Mutex<bool>,
     pub tokens: Arc<Tokens>,
+}
+
+/// Closes the lease of a process that has ended or never ran. Nomad may start the next run after this.
+pub async fn move_out(lease: &Arc<Lease>) {
+    lease.command(Command::Close);
+    if lease.holder.charter.files.connect {
+        let lease = lease.clone();
+        crate::blocking(move || {
+            *lease.holder.has_left.lock() = true;
+            // It fails if Nomad has removed the directory, and then there is no next run.
+            let _ = Files::give_back_si_token(&lease.holder.charter.dir);
+        })
+        .await;
+    }
 }
 
 impl Tenant {
@@ -89,7 +104,9 @@ impl Holder for Tenant {
     }
 
     fn write(&self, token: &Token) -> Result<()> {
-        self.charter.files.write(&self.charter.dir, &self.charter.identity, &token.secret)
+        let Charter { files, dir, identity, .. } = &self.charter;
+        let has_left = self.has_left.lock();
+        if *has_left { Ok(()) } else { files.write(dir, identity, &token.secret) }
     }
 
     fn notify<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Result<()>> {
@@ -107,7 +124,11 @@ impl Holder for Tenant {
                         self.emit(format!("The change_script for the new Consul token failed: {error:#}"));
                     }
                 }
-                Recipient::Process { change: Change::Noop, .. } | Recipient::Served { .. } => {}
+                Recipient::Process { change: Change::Noop, .. } => {}
+                // Until it is back no template renders, and the task goes on with the old token.
+                Recipient::Served { .. } => {
+                    ensure!(self.tokens.events.are_heard(), "the Nomad agent is away")
+                }
             }
             Ok(())
         })

@@ -94,8 +94,13 @@ impl Tokens {
         ledger: Ledger,
         spare_jwt: Option<Secret>,
     ) -> Arc<Lease> {
-        let tenant =
-            Tenant { file: file.clone(), charter, spare_jwt: spare_jwt.into(), tokens: self.clone() };
+        let tenant = Tenant {
+            file: file.clone(),
+            charter,
+            spare_jwt: spare_jwt.into(),
+            has_left: false.into(),
+            tokens: self.clone(),
+        };
         let lease = Arc::new(Lease::new(tenant, ledger, self.shared.clone()));
         self.leases.lock().insert(file.clone(), lease.clone());
         let (tokens, running) = (self.clone(), lease.clone());

@@ -202,6 +202,28 @@ fn nobody_waits_in_silence(setup: Setup) {
     }
 }
 
+e2e!(a_served_token_waits_for_an_absent_agent_and_has_one_keeper);
+fn a_served_token_waits_for_an_absent_agent_and_has_one_keeper(setup: Setup) {
+    let cluster = setup.start();
+    let companion = || Task::companion(&["t"]).consul("logout_delay = \"0s\"");
+    let task = served(Task::listener("t").driver("raw_exec").lasting(), RESTART);
+    let alloc = cluster.run("twice", &[companion(), companion().named("second"), task]);
+    let old = starts_with_its_own_token(&alloc, "t");
+    alloc.await_state("t", "running");
+    until_eq(|| ["keeper", "second"].map(|name| alloc.count_events(name, "kept already")).iter().sum(), 1);
+    assert_eq!(cluster.consul.our_tokens().len(), 1);
+
+    cluster.stop("nomad", "KILL");
+    let mut rotate = cluster.cli("nomad-driver-keeper").args(["rotate", &alloc.id]).spawn().unwrap();
+    until_eq(|| cluster.status()["tokens"][0]["fault"].clone(), json!("the Nomad agent is away"));
+    assert_eq!((cluster.consul.owner(&old), cluster.consul.our_tokens().len()), ("t".into(), 2));
+    cluster.start("nomad");
+    assert!(rotate.wait().unwrap().success());
+    until(|| cluster.consul.token(&old).is_none());
+    cluster.stop_job("twice");
+    cluster.await_clean();
+}
+
 /// Runs its arguments under a seccomp filter that answers `landlock_create_ruleset` as an old kernel does.
 const WITHOUT_LANDLOCK: &str = r#"
 import ctypes, os, struct, sys

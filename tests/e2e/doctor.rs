@@ -112,6 +112,7 @@ fn each_trap_in_a_job_comes_with_its_lines(setup: Setup) {
             vec![task().identity(&format!("{IDENTITY}\nchange_mode = \"restart\""))],
             "\nchange_mode = \"restart\"",
         ),
+        (vec![task().consul("change_mode = \"signal\"")], "add change_signal"),
         (vec![task().consul("").anonymous()], "\nidentity { name = \"consul\""),
         (
             vec![task().with(&template("{{ env  \"CONSUL_TOKEN\" }}"))],

@@ -97,11 +97,13 @@ fn a_sidecar_gets_its_own_token_and_carries_traffic(setup: Setup) {
         run(meshed("web", Task::listener("t").consul("connect = true"), "-upstream api:9090", &identity));
     let bare = run(meshed("bare", server(), "", ""));
 
-    for starts in [1, 2] {
+    for starts in [1, 2, 3] {
         for (alloc, name) in [(&api, "api"), (&web, "web")] {
             let proxy = format!("connect-proxy-{name}");
-            if starts == 2 {
-                alloc.revoke(&proxy);
+            match starts {
+                2 => _ = alloc.revoke(&proxy),
+                3 => alloc.restart(&proxy),
+                _ => {}
             }
             assert_eq!(alloc.await_lines(&proxy, starts).len(), starts);
             watch(|| alloc.log(&proxy, "stderr"), |log| log.matches("ready to serve").count() == starts);
@@ -121,6 +123,8 @@ fn a_sidecar_gets_its_own_token_and_carries_traffic(setup: Setup) {
         until_eq(|| web.sh("t", "curl -sm 5 127.0.0.1:9090"), "hello".into());
     }
     assert_eq!(web.read("t/secrets/si_token"), web.token("t"));
+    // Nomad made the last bootstrap file with no token, and not with ours of the run before.
+    assert!(!api.read("connect-proxy-api/secrets/.envoy_bootstrap.cmd").contains("-token "));
     assert_says(&bare.failure("connect-proxy-bare"), "would start with an empty x-consul-token");
     assert_eq!(bare.lines("connect-proxy-bare"), [""; 0]);
 }

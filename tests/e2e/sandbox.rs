@@ -270,6 +270,10 @@ fn exec_carries_terminals_and_bulk_and_leaves_nothing(setup: Setup) {
     assert!(output.stdout == bulk, "{} bytes came back", output.stdout.len());
     assert_eq!((output.status.code(), &*output.stderr), (Some(7), &b"done\n"[..]));
 
+    // A daemon that keeps the output open and full holds up neither the session nor the plugin.
+    let flood = "setsid yes & until grep -qx yes /proc/$!/comm; do :; done; exit 3";
+    assert_eq!(feed(alloc.exec("t").args(["/bin/sh", "-c", flood]), b"").status.code(), Some(3));
+
     let sleepers = || processes(|line| line == "sleep 4242").len();
     let mut client = alloc
         .exec("t")

@@ -37,23 +37,27 @@ pub async fn check(
         report.fail(subject, format!("it did not start: {failure}"));
     }
     let Some(kept) = kept else { return Ok(()) };
-    let Some(agent) = agent.filter(|agent| agent.node_id() == Some(&alloc.node_id)) else {
+    let Some(agent) = agent else {
+        report.skip(subject, "to try its login, NOMAD_TOKEN must have agent:read");
+        return Ok(());
+    };
+    if agent.node_id() != Some(&alloc.node_id) {
         report.skip(
             subject,
             format!("to try its login, run this on node {:.8}, with NOMAD_ADDR at that agent", alloc.node_id),
         );
         return Ok(());
-    };
+    }
     let dir = TaskDir { alloc_dir: agent.alloc_dir().join(&alloc.id), task: task.into() };
-    if alloc.is_over() && !kept.identity().is_in(&dir) {
-        report.skip(subject, "its JWT went with the allocation, so no login is tried");
+    if !alloc.is_running(task) && !kept.identity().is_in(&dir) {
+        report.skip(subject, "it is not running and has no JWT, so no login is tried");
         return Ok(());
     }
     let Some(jwt) = report.require(subject, kept.identity().read(&dir, &alloc.id)) else { return Ok(()) };
     let Jwt { text, claims, identity } = &jwt;
     let Some(left) = claims.exp.and_then(|end| u64::try_from(end - Timestamp::now().as_second()).ok()) else {
         let message = "its JWT has expired: Nomad renews it while the task runs and its servers answer; check the clock too";
-        if alloc.is_over() {
+        if !alloc.is_running(task) {
             report.skip(subject, message)
         } else {
             report.fail(subject, message)

@@ -4,6 +4,7 @@ mod chain;
 mod consul;
 mod native;
 mod node;
+mod options;
 mod report;
 mod traps;
 mod usage;
@@ -64,6 +65,9 @@ pub async fn doctor(state_dir: &Path, patient: Patient, format: Format) -> Resul
     // A job file is often checked far from any node, and a job without keeper needs no plugin.
     let needs_plugin = file.is_none() && (job.is_none() || tasks().any(usage::is_ours));
     node::check(&mut report, &access.plugin, &agent, needs_plugin);
+    if let (None, Ok(status)) = (job, &access.plugin) {
+        node::check_tokens(&mut report, status);
+    }
     let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
     let methods = kept.iter().map(|token| token.auth_method()).chain(job.is_none().then_some(None));
     let datacenter = consul::check(&mut report, &access, methods.collect()).await;
@@ -75,7 +79,7 @@ pub async fn doctor(state_dir: &Path, patient: Patient, format: Format) -> Resul
             let problems = [traps::find(group), native::find(group, &cluster, datacenter)].concat();
             report.all_clear_or(
                 &format!("group {}", group.name),
-                "nothing in it is known to go wrong",
+                "these checks found no fault in it",
                 problems,
             );
         }

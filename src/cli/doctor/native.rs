@@ -34,7 +34,10 @@ impl Cluster {
         alloc: Option<&Allocation>,
         access: &Access,
     ) -> Self {
-        let Some(agent) = agent else { return Self::default() };
+        let Some(agent) = agent else {
+            report.skip("nomad", "without the agent, the faults of Nomad's own tokens are not looked for");
+            return Self::default();
+        };
         let mut nodes = nomad.nodes().await.map_err(|error| report.skip("nomad", error)).unwrap_or_default();
         nodes.retain(|node| alloc.map_or(node.status != "down", |alloc| alloc.node_id == node.id));
         if agent.node_id().is_none() {

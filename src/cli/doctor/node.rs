@@ -32,18 +32,23 @@ pub fn check(report: &mut Report, plugin: &Result<NodeStatus>, agent: &Result<Ag
     match (status.sandbox, status.sandbox.check()) {
         (Isolation::Off, _) => report.ok("kernel", "the sandbox is switched off"),
         (_, Ok(())) => {
-            report.ok("kernel", format!("the sandbox enforces: {}", status.sandbox.enforced().join(", ")))
+            report.ok("kernel", format!("the sandbox enforces: {}", status.sandbox_enforces.join(", ")))
         }
         (_, Err(error)) if needs_plugin => {
             report.fail("kernel", format!("{error:#}. Companions work without it"))
         }
         (_, Err(error)) => report.skip("kernel", error),
     }
-    let degraded = status.tasks.tokens.iter().filter(|token| token.fault.is_some());
-    if let (Some(first), count) = (degraded.clone().next(), degraded.count()) {
-        report.skip(
-            "tokens",
-            format!("{count} are degraded; run `{BINARY} doctor {}` for one", short(&first.owner.alloc_id)),
-        );
-    }
+}
+
+pub fn check_tokens(report: &mut Report, status: &NodeStatus) {
+    let degraded: Vec<_> = status.tasks.tokens.iter().filter(|token| token.fault.is_some()).collect();
+    let problem = degraded.first().map(|first| {
+        format!(
+            "{} are degraded; run `{BINARY} doctor {}` for one",
+            degraded.len(),
+            short(&first.owner.alloc_id)
+        )
+    });
+    report.all_clear_or("tokens", "none is degraded", problem.into_iter().collect());
 }

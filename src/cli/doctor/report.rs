@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::cli::Format;
 use crate::cli::output::{plain, print, print_json, progress};
-use crate::metrics::word;
+use crate::word::word;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -70,7 +70,7 @@ impl Report {
                 Verdict::Skip => 33,
                 Verdict::Fail => 31,
             };
-            let is_coloured = std::io::stdout().is_terminal() && crate::http::variable("NO_COLOR").is_none();
+            let is_coloured = std::io::stdout().is_terminal() && crate::env::variable("NO_COLOR").is_none();
             let label = if is_coloured { format!("\x1b[{colour}m{label}\x1b[0m") } else { label };
             let lines: Vec<_> = finding.message.lines().map(plain).collect();
             progress("");

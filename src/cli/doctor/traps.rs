@@ -1,6 +1,6 @@
 //! Mistakes in a job that uses keeper, each with the lines to change. Pure.
 
-use super::usage::{KeptToken, kept_tokens, served_by};
+use super::usage::{KeptToken, is_ours, kept_tokens, served_by};
 use crate::nomad::{Group, Task};
 use crate::secrets::{TEMPLATE, TOKEN_VARIABLES};
 
@@ -17,6 +17,8 @@ pub fn find(group: &Group) -> Vec<String> {
             .flatten()
             .chain(of_companion(group, task))
             .chain(of_serving(task, is_served));
+        let refusal = super::options::refusal(&task.config).filter(|_| is_ours(task));
+        let all = all.chain(refusal.map(|refusal| format!("would be refused at its start: {refusal}")));
         traps.extend(all.map(|trap| format!("task {:?} {trap}", task.name)));
     }
     traps
@@ -47,7 +49,7 @@ fn of_identity(token: &KeptToken) -> Vec<String> {
         (
             !["", "noop"].contains(&&*identity.change_mode),
             format!(
-                "is disturbed at each JWT renewal, though its token stays the same. Move from {block} to {place}:\n\
+                "is disturbed at each JWT renewal, though its token stays the same. Move this, and any change_signal, from {block} to {place}:\n\
                  change_mode = {:?}",
                 identity.change_mode
             ),
@@ -64,6 +66,8 @@ fn of_templates(token: &KeptToken) -> Vec<String> {
         token.task.templates.iter().filter(|template| renders_nomads_token(&template.embedded_tmpl));
     let owner = if token.companion.is_some() { "the companion's" } else { "its" };
     let trap = |destination: &str| {
+        let is_free = destination.starts_with("secrets/") && !destination.contains("consul");
+        let destination = if is_free { destination } else { "secrets/app.env" };
         format!(
             "has a template that renders Nomad's token with `env`, and that token is not kept alive. Replace it with this, \
              in {owner} consul block:\nfile {{\n  destination = {destination:?}\n  data        = \"... {{{{token}}}} ...\"\n}}"

@@ -91,6 +91,10 @@ impl Task {
         Self { identity, ..self }
     }
 
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     pub fn anonymous(self) -> Self {
         Self { identity: None, ..self }
     }
