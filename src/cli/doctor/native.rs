@@ -6,6 +6,7 @@ use super::Report;
 use super::consul::Datacenter;
 use super::usage::kept_tokens;
 use crate::cli::access::Access;
+use crate::fault::Cause;
 use crate::nomad::{Agent, Allocation, Group, Nomad, Service, Task};
 use crate::plugin::DRIVER;
 
@@ -56,6 +57,8 @@ impl Cluster {
                         .filter(|ttl| !["", "0s"].contains(ttl))
                         .map(|_| name.into())
                 }
+                // There is no such method.
+                Err(fault) if fault.cause == Cause::BadRequest => {}
                 Err(fault) => {
                     let reason = format!(
                         "to look for MaxTokenTTL on {name:?}, set CONSUL_HTTP_TOKEN to one with acl:read: {fault}"

@@ -33,9 +33,10 @@ impl Consul {
     /// What Consul knows of a token, if it works.
     pub fn token(&self, secret: &str) -> Option<Json> {
         assert!(!secret.is_empty(), "an empty token");
-        Some(self.call("GET", "acl/token/self", secret, Json::Null))
-            .filter(|(status, _)| *status == 200)
-            .map(|(_, token)| token)
+        // Just after its start Consul gives other errors, and may not have replayed its log.
+        let ask = || self.call("GET", "acl/token/self?consistent", secret, Json::Null);
+        let (status, token) = watch(ask, |(status, _)| [200, 403].contains(status));
+        (status == 200).then_some(token)
     }
 
     /// The task that keeper logged in for to get this token.
@@ -50,7 +51,8 @@ impl Consul {
 
     #[track_caller]
     pub fn revoke(&self, secret: &str) {
-        self.delete_token(&string(&self.token(secret).expect("the token works")["AccessorID"]));
+        let accessor = string(&self.token(secret).expect("the token works")["AccessorID"]);
+        self.must("DELETE", &format!("acl/token/{accessor}"), Json::Null);
     }
 
     /// It may be gone already.
