@@ -41,6 +41,9 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     for (round, upheaval) in upheavals.into_iter().enumerate() {
         let (plugin, old) = (cluster.plugin_pid(), victim.token("t"));
         let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").lasting()])]);
+        // Nomad itself fails an allocation that arrives just as the plugin exits, and places another.
+        let reschedule = "attempts = 3\ndelay = \"5s\"\ninterval = \"1h\"\nunlimited";
+        let newcomer = newcomer.replace("attempts = 0\nunlimited", reschedule);
         let newcomer = cluster.nomad("POST", "jobs/parse", json!({"JobHCL": newcomer, "Canonicalize": true}));
         std::thread::scope(|scope| {
             let switch = scope.spawn(upheaval);
@@ -60,9 +63,10 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         if round < 2 {
             until_eq(|| cluster.attribute("version") == NEXT_VERSION, round == 0);
         }
-        let newcomer = cluster.allocs(&format!("new{round}"), 1).remove(0);
-        newcomer.await_state("t", "running");
-        assert_eq!(newcomer.await_lines("t", 1).len(), 1);
+        let placed = || cluster.nomad("GET", &format!("job/new{round}/allocations"), Json::Null);
+        let placed = watch(placed, |placed| items(placed).any(|alloc| alloc["ClientStatus"] == "running"));
+        let starts = |alloc: &Json| Alloc { id: string(&alloc["ID"]), cluster: &cluster }.lines("t").len();
+        until_eq(|| items(&placed).map(starts).sum(), 1);
         assert_eq!(cluster.consul.owner(&victim.next_token("t", &old)), "t");
         until_eq(|| victim.notices("t"), round + 1);
         // An exec gets through only once Nomad has recovered the task, and so has overwritten its file.
@@ -178,6 +182,7 @@ fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
         let remembered = [vec![forgotten.supervisor("t")], daemons()].concat();
         cluster.stop("nomad", "INT");
         remembered.iter().for_each(|pid| _ = shell(&format!("kill -9 {pid} || true")));
+        until(|| remembered.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()));
         let bystanders = Vec::from_iter(remembered.iter().map(|&pid| until_some(|| bystander(pid))));
         cluster.setup().plugin("sandbox = false");
         cluster.start("nomad");
@@ -193,7 +198,13 @@ fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
 /// A process with this PID, unless another took it first.
 fn bystander(pid: u32) -> Option<std::process::Child> {
     fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
-    Some(Command::new("sleep").arg("1000").spawn().unwrap()).filter(|child| child.id() == pid)
+    let mut child = Command::new("sleep").arg("1000").spawn().unwrap();
+    if child.id() == pid {
+        return Some(child);
+    }
+    // It may have taken the next PID that is wanted.
+    child.kill().and_then(|()| child.wait()).unwrap();
+    None
 }
 
 e2e!(a_second_agent_is_refused_the_state_directory);
