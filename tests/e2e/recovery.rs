@@ -44,7 +44,6 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         // Nomad itself fails an allocation that arrives just as the plugin exits, and places another.
         let reschedule = "attempts = 3\ndelay = \"5s\"\ninterval = \"1h\"\nunlimited";
         let newcomer = newcomer.replace("attempts = 0\nunlimited", reschedule);
-        let newcomer = cluster.nomad("POST", "jobs/parse", json!({"JobHCL": newcomer, "Canonicalize": true}));
         std::thread::scope(|scope| {
             let switch = scope.spawn(upheaval);
             until(|| {
@@ -53,7 +52,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
                     || !fs::exists(format!("/proc/{plugin}")).unwrap()
             });
             cluster.consul.revoke(&old);
-            until(|| cluster.try_nomad("POST", "jobs", json!({"Job": newcomer})).is_ok());
+            cluster.submit(&newcomer);
         });
         assert_eq!(
             cluster.plugin_pid() == plugin,

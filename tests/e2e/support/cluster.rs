@@ -8,6 +8,8 @@ use super::*;
 
 /// On the tmpfs that `scripts/isolate` mounts.
 pub const DIR: &str = "/run/c";
+const NOMAD_CLIENT: &str = "127.0.0.1:4646";
+const NOMAD_SERVER: &str = "127.0.0.1:4656";
 
 pub struct Cluster {
     pub consul: Consul,
@@ -73,7 +75,11 @@ impl Cluster {
     }
 
     pub fn try_nomad(&self, method: &str, path: &str, body: Json) -> Result<Json, String> {
-        let request = http().request(method.parse().unwrap(), format!("http://127.0.0.1:4646/v1/{path}"));
+        self.ask_nomad(NOMAD_CLIENT, method, path, body)
+    }
+
+    fn ask_nomad(&self, agent: &str, method: &str, path: &str, body: Json) -> Result<Json, String> {
+        let request = http().request(method.parse().unwrap(), format!("http://{agent}/v1/{path}"));
         let request = if body.is_null() { request } else { request.json(&body) };
         let reply =
             request.header("X-Nomad-Token", self.nomad_token()).send().map_err(|error| error.to_string())?;
@@ -116,11 +122,12 @@ impl Cluster {
         serde_json::from_str(&self.keeper(&["status", "--json"]).1).unwrap_or_default()
     }
 
-    /// Returns the job's id.
+    /// Returns the job's id. It goes to the server: a client that is shutting down answers 200 and drops it.
     #[track_caller]
     pub fn submit(&self, hcl: &str) -> String {
-        let job = self.nomad("POST", "jobs/parse", json!({"JobHCL": hcl, "Canonicalize": true}));
-        self.nomad("POST", "jobs", json!({"Job": job}));
+        let post = |path, body| self.ask_nomad(NOMAD_SERVER, "POST", path, body).unwrap();
+        let job = post("jobs/parse", json!({"JobHCL": hcl, "Canonicalize": true}));
+        post("jobs", json!({"Job": job}));
         string(&job["ID"])
     }
 
