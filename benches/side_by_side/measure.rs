@@ -4,6 +4,9 @@ use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+
 use crate::support::*;
 
 pub fn median(mut samples: Vec<f64>) -> f64 {
@@ -56,15 +59,11 @@ pub fn supervisors() -> Vec<u32> {
 
 /// The share of one core, in percent, that the processes use over `span`.
 pub fn cpu(pids: &[u32], span: Duration) -> f64 {
-    let nanos = || {
-        let threads =
-            pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten());
-        let spent = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-        spent.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
-    };
-    let before = nanos();
+    let clock = |pid: &u32| clock_getcpuclockid(Pid::from_raw(pid.cast_signed())).unwrap();
+    let spent = || pids.iter().map(|pid| Duration::from(clock(pid).now().unwrap())).sum::<Duration>();
+    let before = spent();
     std::thread::sleep(span);
-    (nanos() - before) / span.as_nanos() as f64 * 100.0
+    (spent() - before).div_duration_f64(span) * 100.0
 }
 
 pub fn metric(name: &str) -> Option<f64> {

@@ -13,8 +13,7 @@ use crate::sandbox::Usage;
 use crate::task::Task;
 use crate::time::{Moment, sleep_until};
 
-/// Samples that fall due this close together are taken at one waking, and leave in one write.
-const BATCH: Duration = Duration::from_millis(100);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A sample that cannot be read is left out, and not sent as zero.
 pub fn stream(
@@ -23,12 +22,13 @@ pub fn stream(
     interval: Duration,
     mhz_per_core: f64,
 ) -> Replies<TaskStatsResponse> {
-    let interval = interval.max(2 * BATCH);
+    let interval = interval.max(SHORTEST_INTERVAL);
     let samples = stream::unfold(None, move |previous: Option<(Instant, Usage)>| {
         let (task, id) = (task.clone(), id.clone());
         async move {
             if previous.is_some() {
-                sleep_until((Moment::now() + interval).rounded_down(BATCH)).await;
+                // All tasks keep one beat, so their samples take one waking and leave in one write.
+                sleep_until((Moment::now() + interval * 3 / 2).rounded_down(interval)).await;
             }
             let usage = loop {
                 match task.usage().await {

@@ -1,5 +1,5 @@
-//! A task's cgroup, on version 1 or 2. Nomad makes and removes it; we set its limits, fill it,
-//! read it and empty it.
+//! A task's cgroup, on version 1 or 2. Nomad makes and removes it; we set its limits, fill it
+//! and empty it.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SIGKILL, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+
+use super::meter::Counters;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -33,15 +35,6 @@ pub struct Limits {
     pub cpu_shares: i64,
     /// Empty unless the task has `cores`.
     pub cpus: String,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
-    pub user: Duration,
-    pub system: Duration,
-    pub rss: u64,
-    /// Known only from a cgroup.
-    pub cache_and_total: Option<(u64, u64)>,
 }
 
 impl Cgroup {
@@ -74,17 +67,13 @@ impl Cgroup {
     }
 
     /// A file's name begins with its controller's.
-    fn file(&self, name: &str) -> PathBuf {
+    pub(super) fn file(&self, name: &str) -> PathBuf {
         self.dir(name.split('.').next().unwrap_or(name)).join(name)
     }
 
     fn write(&self, name: &str, value: impl ToString) -> Result<()> {
         let path = self.file(name);
         fs::write(&path, value.to_string()).with_context(|| format!("cannot write {path:?}"))
-    }
-
-    fn read(&self, name: &str) -> Option<String> {
-        fs::read_to_string(self.file(name)).ok()
     }
 
     pub fn limit(&self, limits: &Limits) -> Result<()> {
@@ -132,29 +121,8 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn oom_counter(&self) -> PathBuf {
-        self.file(if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
-    }
-
-    /// `None` if a counter cannot be read, which is not the same as zero.
-    pub fn usage(&self) -> Option<Usage> {
-        let number = |name| self.read(name)?.trim().parse::<u64>().ok();
-        let memory = self.read("memory.stat")?;
-        let (user, system, rss, cache, total) = if let Self::V2(_) = self {
-            let cpu = self.read("cpu.stat")?;
-            let time = |name| counter(&cpu, name).map(Duration::from_micros);
-            (time("user_usec")?, time("system_usec")?, "anon", "file", number("memory.current")?)
-        } else {
-            let cpu = self.read("cpuacct.stat")?;
-            let time = |name| counter(&cpu, name).map(Usage::from_ticks);
-            (time("user")?, time("system")?, "total_rss", "total_cache", number("memory.usage_in_bytes")?)
-        };
-        Some(Usage {
-            user,
-            system,
-            rss: counter(&memory, rss)?,
-            cache_and_total: Some((counter(&memory, cache)?, total)),
-        })
+    pub(super) fn oom_counter(&self) -> std::io::Result<Counters> {
+        Counters::open(self, if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
     }
 
     /// Kills whatever is still inside, as after the death of a supervisor that had no PID namespace.
@@ -196,17 +164,6 @@ impl Cgroup {
     }
 }
 
-impl Usage {
-    pub fn from_ticks(ticks: u64) -> Duration {
-        Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
-    }
-}
-
-/// The value on the line of a `name value` file.
-pub(super) fn counter(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -220,13 +177,10 @@ mod tests {
             [(0, "1048576", "0"), (2, "2097152", "1048576"), (-1, "max", "1048576")]
         {
             cgroup.limit(&Limits { memory_mb: 1, memory_max_mb, ..Limits::default() }).unwrap();
-            assert_eq!([cgroup.read("memory.max").unwrap(), cgroup.read("memory.low").unwrap()], [max, low]);
+            assert_eq!(
+                ["memory.max", "memory.low"].map(|name| fs::read_to_string(cgroup.file(name)).unwrap()),
+                [max, low]
+            );
         }
-        assert_eq!(cgroup.usage(), None);
-    }
-
-    #[test]
-    fn a_counter_is_not_taken_for_one_that_it_begins() {
-        assert_eq!(counter("oom_kill_disable 1\noom_kill 7\n", "oom_kill"), Some(7));
     }
 }

@@ -5,13 +5,15 @@
 
 mod cgroup;
 mod landlock;
+mod meter;
 mod mounts;
 mod plan;
 mod recipe;
 mod user;
 mod view;
 
-pub use cgroup::{Cgroup, Limits, Usage};
+pub use cgroup::{Cgroup, Limits};
+pub use meter::{Meter, Usage};
 pub use plan::{Isolation, Plan, Wishes};
 pub use recipe::Sandbox;
 pub use user::{User, Users};

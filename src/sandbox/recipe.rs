@@ -3,7 +3,6 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -12,8 +11,9 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Gid, setgroups, setresgid, setresuid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use super::meter::Counters;
 use super::plan::{Isolation, Plan};
-use super::{User, cgroup, landlock as rules, mounts};
+use super::{Cgroup, User, landlock as rules, mounts};
 
 pub struct Sandbox {
     pub user: User,
@@ -22,7 +22,7 @@ pub struct Sandbox {
     capabilities: CapabilitySet,
     oom_score_adj: i32,
     cgroup_entries: Vec<File>,
-    oom_counter: Option<File>,
+    oom_counter: Option<Counters>,
     file_rules: Option<RulesetCreated>,
 }
 
@@ -42,7 +42,7 @@ impl Sandbox {
             |path| File::options().write(true).open(&path).with_context(|| format!("cannot join {path:?}"));
         let cgroup_entries =
             plan.cgroup.iter().flat_map(|cgroup| cgroup.entries()).map(join).collect::<Result<_>>()?;
-        let oom_counter = plan.cgroup.as_ref().map(|cgroup| File::open(cgroup.oom_counter())).transpose()?;
+        let oom_counter = plan.cgroup.as_ref().map(Cgroup::oom_counter).transpose()?;
         if let Some(network) = &plan.network {
             let joined =
                 File::open(network).and_then(|namespace| Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?));
@@ -123,8 +123,6 @@ impl Sandbox {
 
     /// How many processes the kernel has killed in the task's cgroup for want of memory.
     pub fn oom_kills(&self) -> u64 {
-        let mut text = [0; 512];
-        let length = self.oom_counter.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
-        cgroup::counter(&String::from_utf8_lossy(&text[..length]), "oom_kill").unwrap_or(0)
+        self.oom_counter.as_ref().and_then(|file| file.named(["oom_kill"])).map_or(0, |[kills]| kills)
     }
 }

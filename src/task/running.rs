@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -19,7 +20,7 @@ use super::tokens::{Lease, Tokens};
 use crate::config::Signal;
 use crate::consul::Owner;
 use crate::identity::Command;
-use crate::sandbox::{Cgroup, Usage};
+use crate::sandbox::{Cgroup, Meter, Usage};
 use crate::secrets::TaskDir;
 use crate::supervisor::{EXIT_FILE, Ending, Exit, Reply, Request};
 
@@ -64,6 +65,8 @@ pub struct Task {
     companion_stopped: Notify,
     attached: std::time::SystemTime,
     has_advised: AtomicBool,
+    /// Opened when Nomad first asks for statistics, which it may never do.
+    meter: Mutex<Option<Meter>>,
 }
 
 impl Task {
@@ -82,6 +85,7 @@ impl Task {
             companion_stopped: Notify::new(),
             attached: std::time::SystemTime::now(),
             has_advised: AtomicBool::new(false),
+            meter: Mutex::default(),
         });
         tokio::spawn(task.clone().follow());
         task
@@ -259,7 +263,11 @@ impl Task {
     pub async fn usage(&self) -> Option<Usage> {
         match &self.record.kind {
             Kind::Companion { .. } => Some(Usage::default()),
-            Kind::Process { cgroup: Some(cgroup), .. } => cgroup.usage(),
+            Kind::Process { cgroup: Some(cgroup), .. } => {
+                let mut meter = self.meter.lock();
+                *meter = meter.take().or_else(|| Meter::open(cgroup).ok());
+                meter.as_mut()?.read()
+            }
             Kind::Process { .. } => match self.link.ask(&Request::Usage, ANSWER_TIMEOUT).await {
                 Ok(Some(Reply::Usage(usage))) => Some(usage),
                 _ => None,
