@@ -1,7 +1,7 @@
 //! Log files under Nomad's names: `web.stdout.0`, `web.stdout.1` and so on.
 
 use std::fs::{File, Permissions};
-use std::io::Write;
+use std::io::{self, Read, Seek, SeekFrom, Take, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::Result;
@@ -28,7 +28,7 @@ impl Rotator {
         let mut rotator = Self { dir, name, largest, most_files, index: 0, file: None };
         let last = rotator.indexes()?.max();
         if let Some(last) = last.filter(|_| may_append) {
-            let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY | OFlags::APPEND).ok();
+            let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY).ok();
             let ours = file.filter(|(_, is)| {
                 is.uid() == rustix::process::geteuid().as_raw() && is.len() + LONGEST_WHOLE_LINE <= largest
             });
@@ -46,8 +46,27 @@ impl Rotator {
         &self.dir
     }
 
-    /// What cannot be written, as on a full disk, is dropped: the task must not hang on its logs.
-    pub fn write(&mut self, mut chunk: &[u8]) {
+    /// Takes all of `chunk`. What cannot be written, as on a full disk, is dropped: the task must not
+    /// hang on its logs.
+    pub fn pour(&mut self, chunk: &mut Take<impl Read>) {
+        let length = chunk.limit();
+        // The kernel splices into no file that is open for appending, and an operator may have truncated it.
+        let _ = self.file.as_mut().map(|(file, _)| file.seek(SeekFrom::End(0)));
+        match &mut self.file {
+            Some((file, room)) if leaves_a_line(length, *room) => match io::copy(chunk, file) {
+                Ok(_) => *room -= length,
+                Err(_) => _ = io::copy(chunk, &mut io::sink()),
+            },
+            // Only near the end of a file do we look at the lines.
+            _ => {
+                let mut lines = Vec::with_capacity(length as usize);
+                let _ = chunk.read_to_end(&mut lines);
+                self.write(&lines);
+            }
+        }
+    }
+
+    fn write(&mut self, mut chunk: &[u8]) {
         while !chunk.is_empty() {
             let Ok((mut file, room)) = self.file.take().map_or_else(|| self.begin_file(), Ok) else { return };
             let (length, is_full) = portion(chunk, room);
@@ -63,10 +82,8 @@ impl Rotator {
     fn begin_file(&mut self) -> Result<(File, u64)> {
         let present: Vec<_> = self.indexes()?.collect();
         self.index = present.iter().max().map_or(self.index, |last| last.max(&self.index) + 1);
-        let file = self.dir.open_entry(
-            self.name_of(self.index),
-            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL,
-        )?;
+        let file =
+            self.dir.open_entry(self.name_of(self.index), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         for old in present.into_iter().filter(|old| old + self.most_files <= self.index) {
             self.dir.remove(&self.name_of(old));
@@ -86,9 +103,13 @@ impl Rotator {
     }
 }
 
+fn leaves_a_line(length: u64, room: u64) -> bool {
+    length + LONGEST_WHOLE_LINE <= room
+}
+
 /// How much of `chunk` goes into a file with this much room, and whether that ends the file.
 fn portion(chunk: &[u8], room: u64) -> (usize, bool) {
-    if chunk.len() as u64 + LONGEST_WHOLE_LINE <= room {
+    if leaves_a_line(chunk.len() as u64, room) {
         return (chunk.len(), false);
     }
     let fits = &chunk[..chunk.len().min(room as usize)];
@@ -116,7 +137,7 @@ mod tests {
                 .unwrap()
         };
         let mut rotator = open();
-        writes.iter().for_each(|chunk| rotator.write(chunk));
+        writes.iter().for_each(|chunk| rotator.pour(&mut chunk.take(chunk.len() as u64)));
         let mut indexes: Vec<_> = rotator.indexes().unwrap().collect();
         indexes.sort();
         indexes

@@ -90,7 +90,6 @@ impl Supervisor {
     }
 
     fn serve(&mut self, listener: &OwnedFd, child_ended: &SignalFd) -> Result<Exit> {
-        let mut buffer = Vec::new();
         loop {
             let sources = [listener.as_fd(), child_ended.as_fd()].into_iter();
             let sources = sources.chain(self.clients.iter().map(|client| client.socket.as_fd()));
@@ -109,7 +108,7 @@ impl Supervisor {
             let (clients_ready, logs_ready) = ready[2..].split_at(self.clients.len());
 
             for (log, _) in self.logs.iter_mut().zip(logs_ready).filter(|(_, is_ready)| **is_ready) {
-                log.collect(&mut buffer);
+                log.collect();
             }
             for (client, is_ready) in std::mem::take(&mut self.clients).into_iter().zip(clients_ready) {
                 let kept = if *is_ready { self.attend(client) } else { Some(client) };
