@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid};
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 use tokio::io::unix::AsyncFd;
 
 /// Proof that the process has one thread and owns no descriptor above 2: a fresh supervisor.
@@ -79,10 +79,18 @@ pub fn async_fd(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
-/// Adds `attributes` to a mount and to every mount below it.
-pub fn restrict_mounts(tree: BorrowedFd, attributes: MountAttrFlags) -> io::Result<()> {
-    let change =
-        libc::mount_attr { attr_set: attributes.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+/// Adds `attributes` to a mount and to every mount below it, and sets their propagation.
+pub fn restrict_mounts(
+    tree: BorrowedFd,
+    attributes: MountAttrFlags,
+    propagation: MountPropagationFlags,
+) -> io::Result<()> {
+    let change = libc::mount_attr {
+        attr_set: attributes.bits().into(),
+        attr_clr: 0,
+        propagation: propagation.bits().into(),
+        userns_fd: 0,
+    };
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: the path is a C string, and the size passed is that of `change`, which outlives the call.
     let result = unsafe {

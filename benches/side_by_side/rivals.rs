@@ -61,9 +61,11 @@ pub fn logs(cluster: &Cluster) {
     for (megabytes, length, block, how) in
         [(30, 40, 40, "one"), (300, 4000, 4000, "one"), (300, 40, 131_072, "many")]
     {
+        // A virtual machine's first touch of a page costs more than the collector does, hence `warm`.
         let script = |sink: &str| {
             format!(
-                "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; : > local/copy; \
+                "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; \
+             cat local/lines local/lines > local/warm; rm local/warm; : > local/copy; \
              began=$(date +%s%N); dd if=local/lines ibs=128K obs={block} status=none {sink}; \
              echo $(($(date +%s%N) - began)) >&2; cat local/copy; rm local/*; exec sleep 9999",
                 length - 1
@@ -71,7 +73,7 @@ pub fn logs(cluster: &Cluster) {
         };
         let room = "logs {\nmax_files = 40\n}";
         let time = |side, script: &str| {
-            let task = on(side, Task::script("t", script)).with(room).with("resources { memory = 1000 }");
+            let task = on(side, Task::script("t", script)).with(room).with("resources { memory = 2000 }");
             let launched = launch_with(cluster, 1, 1000, if side == 0 { task } else { task.config(room) });
             let alloc = &launched.allocs[0];
             let nanos: f64 = until_some(|| alloc.log("t", "stderr").trim().parse().ok());

@@ -14,6 +14,7 @@ mod view;
 
 pub use cgroup::{Cgroup, Limits};
 pub use meter::{Meter, Usage};
+pub use mounts::Blank;
 pub use plan::{Isolation, Plan, Wishes};
 pub use recipe::Sandbox;
 pub use user::{User, Users};

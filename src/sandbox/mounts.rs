@@ -1,12 +1,13 @@
 //! Building a task's root: an empty tmpfs with the paths of its [`View`] mounted into it.
 
-use std::fs;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::OFlags;
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags as Attributes, MountFlags, MountPropagationFlags,
     MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen,
@@ -16,7 +17,7 @@ use rustix::mount::{
 use super::view::{Grant, TASK_DIR, View};
 use crate::config::Access;
 use crate::dir::{Dir, Ownership, is_missing};
-use crate::sys::{self, path_of};
+use crate::sys;
 
 const LINKS: [(&str, &str); 7] = [
     ("/local", "task/local"),
@@ -28,40 +29,58 @@ const LINKS: [(&str, &str); 7] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-/// The caller has a mount namespace and a PID namespace of its own.
-pub(super) fn enter_new_root(view: &View) -> Result<()> {
-    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+const INERT: Attributes = Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV);
 
-    // The sources are taken before the new root is mounted, or it would turn up inside them.
+/// A mount namespace with nothing in it. Each task's is a copy of this one, since the host's has two
+/// mounts for every task, and copying those would make each start slower than the last.
+pub struct Blank(pub OwnedFd);
+
+impl Blank {
+    pub fn new() -> Result<Self> {
+        let make = || -> Result<Self> {
+            unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
+            let namespace = File::open("/proc/thread-self/ns/mnt")?;
+            mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+            replace_root()?;
+            Ok(Self(namespace.into()))
+        };
+        let made = std::thread::spawn(make).join().expect("a panic aborts the process");
+        made.context("cannot make a mount namespace; the agent needs CAP_SYS_ADMIN")
+    }
+}
+
+/// The caller has a PID namespace of its own.
+pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
+    // The sources first, while the host's files can be reached.
     let (task_dir, alloc_dir) =
         (Dir::open(&view.task_dir)?, Dir::open(&view.task_dir.with_file_name("alloc"))?);
-    let inert = Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV;
     let mut trees = vec![
         (copy(&task_dir, Access::ALL)?, Path::new(TASK_DIR)),
         (copy(&alloc_dir, Access::ALL)?, Path::new("/alloc")),
         (copy(task_dir.make("tmp", Ownership::public())?, Access::ALL)?, Path::new("/tmp")),
-        (fresh("proc", &[], inert | Attributes::MOUNT_ATTR_NOEXEC)?, Path::new("/proc")),
-        (fresh("tmpfs", &[("mode", "1777")], inert)?, Path::new("/dev/shm")),
+        (fresh("proc", &[], INERT | Attributes::MOUNT_ATTR_NOEXEC)?, Path::new("/proc")),
+        (fresh("tmpfs", &[("mode", "1777")], INERT)?, Path::new("/dev/shm")),
         (
             fresh("devpts", &[("ptmxmode", "0666"), ("mode", "0600")], Attributes::MOUNT_ATTR_NOSUID)?,
             Path::new("/dev/pts"),
         ),
     ];
     for Grant { source, target, access } in &view.grants {
-        let opened = rustix::fs::open(source, OFlags::PATH | OFlags::CLOEXEC, rustix::fs::Mode::empty());
+        let opened = rustix::fs::open(source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         trees.push((copy(opened?, *access).with_context(|| format!("cannot mount {source:?}"))?, target));
     }
     // Nomad keeps the task's Vault token in `private`, for its own use.
     let private = Path::new(TASK_DIR).join("private");
     for mask in view.masks.iter().chain([&private]) {
-        trees.push((fresh("tmpfs", &[("mode", "0755")], inert | Attributes::MOUNT_ATTR_RDONLY)?, mask));
+        trees.push((fresh("tmpfs", &[("mode", "0755")], INERT | Attributes::MOUNT_ATTR_RDONLY)?, mask));
     }
     // As under Nomad's own drivers, `alloc/` can be named from the task's directory.
     let _ = rustix::fs::symlinkat("../alloc", &task_dir, "alloc");
 
-    let tmpfs = fresh("tmpfs", &[("mode", "0755")], inert)?;
-    attach(&tmpfs, &task_dir)?;
-    let root = Dir::open(&path_of(&tmpfs))?;
+    setns(blank, CloneFlags::CLONE_NEWNS)?;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    replace_root()?;
+    let root = Dir::open(Path::new("/"))?;
     for (path, content) in &view.files {
         root.put(path.strip_prefix("/")?, content.as_bytes(), Ownership::public())?;
     }
@@ -69,10 +88,6 @@ pub(super) fn enter_new_root(view: &View) -> Result<()> {
         mount_at(&root, tree, target)
             .with_context(|| format!("cannot mount at {target:?}; choose another destination"))?;
     }
-
-    rustix::process::fchdir(&root)?;
-    rustix::process::pivot_root(".", ".").context("cannot change the root")?;
-    unmount(".", UnmountFlags::DETACH)?;
     for (link, target) in LINKS {
         symlink(target, link).with_context(|| format!("cannot make {link}; mount nothing over it"))?;
     }
@@ -83,14 +98,30 @@ pub(super) fn enter_new_root(view: &View) -> Result<()> {
     )?)
 }
 
-/// A detached copy of the mounts at and below `source`.
+/// With an empty tmpfs.
+fn replace_root() -> Result<()> {
+    let tmpfs = fresh("tmpfs", &[("mode", "0755")], INERT)?;
+    attach(&tmpfs, File::open("/")?)?;
+    rustix::process::fchdir(&tmpfs)?;
+    rustix::process::pivot_root(".", ".").context("cannot change the root")?;
+    Ok(unmount(".", UnmountFlags::DETACH)?)
+}
+
+/// A detached copy of the mounts at and below `source`. Nothing that we mount on it reaches the host.
 fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
     let mut attributes = Attributes::MOUNT_ATTR_NOSUID;
     attributes.set(Attributes::MOUNT_ATTR_RDONLY, !access.write && !access.create);
-    sys::restrict_mounts(tree.as_fd(), attributes)?;
+    // Each mount on the host takes time for every copy that follows it, and a file has no need to.
+    let propagation =
+        if is_dir(&tree)? { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
+    sys::restrict_mounts(tree.as_fd(), attributes, propagation)?;
     Ok(tree)
+}
+
+fn is_dir(tree: &OwnedFd) -> Result<bool> {
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir())
 }
 
 fn fresh(kind: &str, options: &[(&str, &str)], attributes: Attributes) -> Result<OwnedFd> {
@@ -106,7 +137,7 @@ fn fresh(kind: &str, options: &[(&str, &str)], attributes: Attributes) -> Result
 /// The way to `target` may lead through directories that a task can write, so it goes by descriptor.
 fn mount_at(root: &Dir, tree: &OwnedFd, target: &Path) -> Result<()> {
     let target = target.strip_prefix("/")?;
-    if fs::metadata(path_of(tree))?.is_dir() {
+    if is_dir(tree)? {
         return attach(tree, root.make(target, Ownership::public())?);
     }
     let (parent, name) = target.parent().zip(target.file_name()).context("it names no file")?;

@@ -13,7 +13,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::meter::Counters;
 use super::plan::{Isolation, Plan};
-use super::{Cgroup, User, landlock as rules, mounts};
+use super::{Blank, Cgroup, User, landlock as rules, mounts};
 
 pub struct Sandbox {
     pub user: User,
@@ -36,7 +36,8 @@ impl Sandbox {
         Ok(())
     }
 
-    pub fn enter(plan: Plan) -> Result<Self> {
+    /// `blank` is looked at only for [`Isolation::Full`].
+    pub fn enter(plan: Plan, blank: Blank) -> Result<Self> {
         // Host files first, while they can be reached.
         let join =
             |path| File::options().write(true).open(&path).with_context(|| format!("cannot join {path:?}"));
@@ -49,8 +50,8 @@ impl Sandbox {
             joined.with_context(|| format!("cannot join the group's network at {network:?}"))?;
         }
         if plan.isolation == Isolation::Full {
-            unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC).context("cannot make namespaces")?;
-            mounts::enter_new_root(&plan.view)?;
+            unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
+            mounts::enter_new_root(&plan.view, blank)?;
         }
         std::env::set_current_dir(&plan.home)?;
 

@@ -1,9 +1,9 @@
 //! The small process that owns one task, and outlives the plugin and the agent.
 //!
-//! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input
-//! and inherits, as standard output, the socket on which it answers [`Request`]s. In a sandbox it is
-//! the first process of the task's PID namespace, so nothing of the task can survive it. Its last
-//! act is to record the [`Exit`].
+//! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input.
+//! As standard output it inherits the socket on which it answers [`Request`]s, and as standard error
+//! the [`Blank`] namespace. In a sandbox it is the first process of the task's PID namespace, so nothing
+//! of the task can survive it. Its last act is to record the [`Exit`].
 
 mod child;
 mod family;
@@ -23,12 +23,13 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::SigSet;
 use rustix::fs::MemfdFlags;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 pub use protocol::{
     EXIT_FILE, Ending, Exit, Launch, Logs, Notice, Reply, Request, SOCKET, Variables, receive, send, socket,
 };
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Blank, Sandbox};
 use crate::state::Records;
 use crate::sys::SingleThreaded;
 
@@ -36,16 +37,18 @@ use crate::sys::SingleThreaded;
 pub const MODE: &str = "supervise";
 
 /// Starts a supervisor. `label` is for people who read `ps`.
-pub fn spawn(launch: &Launch, listener: OwnedFd, label: &str) -> Result<()> {
+pub fn spawn(launch: &Launch, listener: OwnedFd, blank: Option<&Blank>, label: &str) -> Result<()> {
     // Not a pipe: the launch is whole before the supervisor starts, even if we die now.
     let mut input = File::from(rustix::fs::memfd_create("launch", MemfdFlags::CLOEXEC)?);
     io::Write::write_all(&mut input, &serde_json::to_vec(launch)?)?;
     input.rewind()?;
     // This names our own file even after an upgrade has replaced it.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear().current_dir("/");
+    // With no `current_dir`, or a static build would copy the plugin's address space to start it.
+    command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear();
+    let blank = blank.map(|blank| blank.0.try_clone()).transpose()?.map_or(Stdio::null(), Stdio::from);
     // Nomad notices our death only when our pipes close, so no child may inherit them.
-    let status = command.stdin(input).stdout(listener).stderr(Stdio::null()).status();
+    let status = command.stdin(input).stdout(listener).stderr(blank).status();
     let status = status.context("cannot start a supervisor")?;
     ensure!(status.success(), "the supervisor ended at once, with {status}");
     Ok(())
@@ -57,10 +60,11 @@ pub fn run() -> Result<()> {
     let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
     let records = Records::open(&launch.run_dir)?;
     let listener = io::stdout().as_fd().try_clone_to_owned()?;
+    let blank = Blank(io::stderr().as_fd().try_clone_to_owned()?);
 
     let exit = match detach(alone, &launch) {
         Ok(false) => return Ok(()),
-        Ok(true) => serve::until_exit(alone, launch, &listener),
+        Ok(true) => serve::until_exit(alone, launch, blank, &listener),
         Err(error) => Err(error),
     };
     // The socket closes after this, which is how the plugin knows to look.
@@ -80,7 +84,7 @@ fn detach(alone: SingleThreaded, launch: &Launch) -> Result<bool> {
         // Even a task that runs as root must not reach our descriptors through /proc.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     }
-    rustix::stdio::dup2_stdin(io::stderr())?;
-    rustix::stdio::dup2_stdout(io::stderr())?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    [dup2_stdin, dup2_stdout, dup2_stderr].into_iter().try_for_each(|replace| replace(&null))?;
     Ok(true)
 }

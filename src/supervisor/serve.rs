@@ -17,7 +17,7 @@ use super::life::{Aim, Life};
 use super::logs::Stream;
 use super::{Ending, Exit, Launch, Notice, Reply, Request, Variables, family, receive, send};
 use crate::config::Signal;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Blank, Sandbox};
 use crate::sys::SingleThreaded;
 use crate::time::Moment;
 
@@ -57,13 +57,13 @@ enum Awaits {
     ExitOf(Pid),
 }
 
-pub fn until_exit(alone: SingleThreaded, launch: Launch, listener: &OwnedFd) -> Result<Exit> {
+pub fn until_exit(alone: SingleThreaded, launch: Launch, blank: Blank, listener: &OwnedFd) -> Result<Exit> {
     let Launch { argv, env, accessor, logs, plan, .. } = launch;
     let child_ended =
         SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let logs = [Stream::open(&logs, "stdout")?, Stream::open(&logs, "stderr")?];
     let null = File::open("/dev/null")?;
-    let spawner = Spawner { alone, env, sandbox: Sandbox::enter(plan)? };
+    let spawner = Spawner { alone, env, sandbox: Sandbox::enter(plan, blank)? };
     logs.iter().filter(|log| !log.is_disabled()).try_for_each(|log| spawner.hand_over(log.task_end()))?;
 
     let main = Main::Ended(Exit::Failed("not started".into()));

@@ -20,7 +20,7 @@ use crate::config::{PluginOptions, Signal};
 use crate::consul::{Consul, Settings};
 use crate::identity::{Command, Shared};
 use crate::metrics::Counters;
-use crate::sandbox::Users;
+use crate::sandbox::{Blank, Isolation, Users};
 use crate::secrets::{Gate, TaskDir};
 use crate::state::{Lock, Records, TASKS, TOKENS, TooNew, USERS};
 use crate::supervisor::{Ending, Request};
@@ -34,6 +34,7 @@ pub struct Node {
     pub state_dir: PathBuf,
     pub(super) tokens: Arc<Tokens>,
     pub(super) users: Users,
+    blank: Mutex<Option<Arc<Blank>>>,
     /// By run.
     pub(super) tasks: Mutex<HashMap<String, Arc<Task>>>,
     /// Records that could not be read, and why. They are left as they are.
@@ -60,6 +61,7 @@ impl Node {
             tokens: Tokens::new(&state_dir, shared, events)?,
             users: Users::open(state_dir.join(USERS))?,
             state_dir,
+            blank: Mutex::default(),
             tasks: Mutex::default(),
             refused: Mutex::default(),
             _lock: lock,
@@ -120,6 +122,15 @@ impl Node {
 
     pub fn consul(&self) -> &Consul {
         &self.shared().consul
+    }
+
+    /// Made for the first task that needs it, so that a node that cannot make it still serves companions.
+    pub(super) fn blank(&self) -> Result<Option<Arc<Blank>>> {
+        let mut blank = self.blank.lock();
+        if blank.is_none() && Isolation::of(&self.options) == Isolation::Full {
+            *blank = Some(Blank::new()?.into());
+        }
+        Ok(blank.clone())
     }
 
     pub fn is_idle(&self) -> bool {

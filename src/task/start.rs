@@ -167,7 +167,7 @@ impl Node {
     }
 
     async fn launch(
-        &self,
+        self: &Arc<Self>,
         spec: &Spec,
         argv: Vec<String>,
         plan: Plan,
@@ -212,18 +212,20 @@ impl Node {
 
     /// The record comes first, so that no process ever runs unknown to a later plugin.
     async fn enrol(
-        &self,
+        self: &Arc<Self>,
         key: String,
         record: TaskRecord,
         launch: Option<Launch>,
     ) -> Result<Arc<Task>, StartError> {
-        let link = self.tokens.link(&key);
+        let (node, link) = (self.clone(), self.tokens.link(&key));
         let enrolled = crate::blocking(move || {
             let create = || -> Result<()> {
                 std::fs::create_dir(&link.0).with_context(|| format!("cannot create {:?}", link.0))?;
                 link.records()?.write(TASK_FILE, &record)?;
                 let label = format!("{:.8}/{}", record.owner.alloc_id, record.dir.task);
-                launch.map_or(Ok(()), |launch| supervisor::spawn(&launch, link.listen()?, &label))
+                launch.map_or(Ok(()), |launch| {
+                    supervisor::spawn(&launch, link.listen()?, node.blank()?.as_deref(), &label)
+                })
             };
             create().inspect_err(|_| _ = std::fs::remove_dir_all(&link.0)).map(|()| record)
         });
