@@ -130,3 +130,12 @@ pub fn use_built_in_resolver() {
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
 }
+
+/// glibc keeps what a burst of tasks has freed, unless it is asked.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

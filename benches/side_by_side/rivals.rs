@@ -37,57 +37,81 @@ pub fn memory(cluster: &Cluster) {
 }
 
 pub fn start(cluster: &Cluster) {
-    let floor = ("driver logs, no sandbox, no login", &*format!("{DRIVER_LOGS}\nsandbox = false"));
-    for (logs, option) in COLLECTORS.into_iter().chain([floor]) {
-        configure(cluster, option, "");
-        let sleeper =
-            |side| if side == 1 && logs == floor.0 { sleeper(side).anonymous() } else { sleeper(side) };
-        for (count, rounds) in [(1, 15), (50, 5)] {
-            let times = alternate(rounds, |side| {
-                let launched = launch(cluster, count, sleeper(side));
-                cluster.stop_job(&launched.job);
-                launched.allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "dead"));
-                until(|| processes(|line| line.ends_with(" logmon")).is_empty());
-                launched.millis
-            });
-            compare(&format!("Received to Started, {count} at once, {logs}"), "ms", times);
-        }
-        clear(cluster);
+    time_starts(cluster, "Nomad's logs", "", sleeper(1));
+    let with_driver_logs = |setting: &str| {
+        time_starts(cluster, &format!("driver logs{setting}"), DRIVER_LOGS, sleeper(1));
+        let bare = format!("{DRIVER_LOGS}\nsandbox = false");
+        time_starts(
+            cluster,
+            &format!("driver logs{setting}, no sandbox, no login"),
+            &bare,
+            sleeper(1).anonymous(),
+        );
+    };
+    with_driver_logs("");
+
+    // The client syncs its database some 15 times for each task, one task after the other.
+    let database = cluster.path("nomad/client");
+    let move_database = |script: String| {
+        cluster.stop("nomad", "INT");
+        shell(&script);
+    };
+    move_database(format!("cp -a {database} /run/client && mount --bind /run/client {database}"));
+    with_driver_logs(", Nomad's database in memory");
+    move_database(format!("umount {database} && cp -a /run/client/. {database}"));
+    cluster.start("nomad");
+}
+
+fn time_starts(cluster: &Cluster, setting: &str, options: &str, ours: Task) {
+    configure(cluster, options, "");
+    for (count, rounds) in [(1, 15), (50, 5)] {
+        let times = alternate(rounds, |side| {
+            let launched = launch(cluster, count, if side == 0 { sleeper(0) } else { ours.clone() });
+            cluster.stop_job(&launched.job);
+            launched.allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "dead"));
+            until(|| processes(|line| line.ends_with(" logmon")).is_empty());
+            launched.millis
+        });
+        compare(&format!("Received to Started, {count} at once, {setting}"), "ms", times);
     }
+    clear(cluster);
 }
 
 pub fn logs(cluster: &Cluster) {
     configure(cluster, DRIVER_LOGS, "");
-    for (megabytes, length, block, how) in
-        [(30, 40, 40, "one"), (300, 4000, 4000, "one"), (300, 40, 131_072, "many")]
-    {
-        // A virtual machine's first touch of a page costs more than the collector does, hence `warm`.
+    for (megabytes, length, lines) in [(30, 40, 1), (300, 40, 100), (300, 4000, 1), (300, 100_000, 1)] {
+        let writes = megabytes * 1_000_000 / (length * lines);
         let script = |sink: &str| {
+            // A virtual machine's first touch of a page costs more than any collector, hence `warm`.
             format!(
-                "yes $(printf %0{}d 0) | head -c {megabytes}000000 > local/lines; sync local/lines; \
-             cat local/lines local/lines > local/warm; rm local/warm; : > local/copy; \
-             began=$(date +%s%N); dd if=local/lines ibs=128K obs={block} status=none {sink}; \
-             echo $(($(date +%s%N) - began)) >&2; cat local/copy; rm local/*; exec sleep 9999",
+                "head -c 600M /dev/zero > local/warm; rm local/warm; began=$(date +%s%N); \
+                 perl -e '$b = (0 x {} . chr 10) x {lines}; syswrite STDOUT, $b for 1 .. {writes}' {sink}; \
+                 echo $(($(date +%s%N) - began)) >&2; exec sleep 9999",
                 length - 1
             )
         };
         let room = "logs {\nmax_files = 40\n}";
-        let time = |side, script: &str| {
-            let task = on(side, Task::script("t", script)).with(room).with("resources { memory = 2000 }");
+        let time = |side, sink: &str| {
+            let task =
+                on(side, Task::script("t", &script(sink))).with(room).with("resources { memory = 2000 }");
             let launched = launch_with(cluster, 1, 1000, if side == 0 { task } else { task.config(room) });
             let alloc = &launched.allocs[0];
             let nanos: f64 = until_some(|| alloc.log("t", "stderr").trim().parse().ok());
             until_eq(
                 || shell(&format!("cat {}.* | wc -c", alloc.path("alloc/logs/t.stdout").display())),
-                format!("{megabytes}000000"),
+                if sink.is_empty() { format!("{megabytes}000000") } else { "0".into() },
             );
             clear(cluster);
             nanos / 1e6
         };
-        let times = alternate(5, |side| time(side, &script("")));
-        compare(&format!("Logging {megabytes} MB in lines of {length} bytes, {how} to a write"), "ms", times);
-        let direct = median(Vec::from_iter((0..3).map(|_| time(1, &script("of=local/copy")))));
-        state("The same writes straight into a file", &format!("{direct:.0} ms"));
+        let times = alternate(5, |side| time(side, ""));
+        compare(
+            &format!("Logging {megabytes} MB in lines of {length} bytes, {lines} to a write"),
+            "ms",
+            times,
+        );
+        let direct = median(Vec::from_iter((0..3).map(|_| time(1, "| cat > /dev/null"))));
+        state("The same into a pipe whose reader keeps nothing", &format!("{direct:.0} ms"));
     }
 }
 
@@ -97,7 +121,7 @@ pub fn exec(cluster: &Cluster) {
     let through_cat = |side: usize, input: &[u8]| {
         millis(|| assert!(feed(allocs[side].exec("t").arg("/bin/cat"), input).stdout == input))
     };
-    compare("`nomad alloc exec`, round trip", "ms", alternate(31, |side| through_cat(side, b"x")));
+    compare("`nomad alloc exec`, round trip", "ms", alternate(201, |side| through_cat(side, b"x")));
     let bulk = vec![b'x'; 50_000_000];
     compare("`nomad alloc exec`, 50 MB in and out", "ms", alternate(3, |side| through_cat(side, &bulk)));
 }

@@ -77,7 +77,8 @@ impl BasePlugin for Service {
 #[tonic::async_trait]
 impl GrpcController for Service {
     async fn shutdown(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
-        self.0.exit_when_quiet(SHUTDOWN_PATIENCE).await
+        self.0.exit_when_quiet(SHUTDOWN_PATIENCE, || true).await;
+        Ok(Response::new(Empty {}))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The socket behind the operator's commands: one JSON request and one reply. It lies in the state
 //! directory, which only the agent's user can enter.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,11 +70,11 @@ pub async fn ask_rotate(state_dir: &Path, alloc: String, task: Option<String>) -
 
 async fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T> {
     let connect = async || {
-        let dir = std::fs::File::open(state_dir)?;
-        UnixStream::connect(crate::sys::path_of(&dir).join(CONTROL_SOCKET)).await
+        let records = Records::open(state_dir)?;
+        anyhow::Ok(UnixStream::connect(records.short_path(CONTROL_SOCKET)).await?)
     };
-    let mut socket = connect().await.map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied => {
+    let mut socket = connect().await.map_err(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(ErrorKind::PermissionDenied) => {
             anyhow!("cannot enter {state_dir:?}; run this as the Nomad agent's user")
         }
         _ => anyhow!(
@@ -119,36 +119,32 @@ pub(super) async fn serve(plugin: &Arc<Plugin>, node: &Arc<Node>) {
 }
 
 async fn answer(plugin: &Plugin, node: &Node, request: &[u8]) -> Result<Json> {
-    Ok(
-        match serde_json::from_slice(request)
-            .context("the plugin does not understand the request; use its own binary")?
-        {
-            Request::Status => to_value(NodeStatus {
-                version: plugin.version.into(),
-                sandbox: Isolation::of(&node.options),
-                sandbox_enforces: Isolation::of(&node.options)
-                    .enforced()
-                    .into_iter()
-                    .map(Into::into)
-                    .collect(),
-                consul: ConsulOptions {
-                    auth: None,
-                    ..consul::complete(&node.options.consul, crate::env::variable)?
-                },
-                consul_fault: match &*node.consul().local().health().borrow() {
-                    Health::Unreachable(fault) => Some(fault.to_string()),
-                    _ => None,
-                },
-                upgrade_refused: plugin.upgrade_refused.borrow().clone(),
-                tasks: node.status(),
-            })?,
-            Request::Trial => to_value(Trial::of(plugin, node))?,
-            Request::Rotate { alloc, task } => {
-                let outcomes = node.rotate(&alloc, task.as_deref(), ROTATE_PATIENCE).await?;
-                to_value(Vec::from_iter(
-                    outcomes.into_iter().map(|(token, replaced)| Rotated { replaced, token }),
-                ))?
-            }
+    let request = serde_json::from_slice(request)
+        .context("the plugin does not understand the request; use its own binary")?;
+    Ok(match request {
+        Request::Status => to_value(status(plugin, node)?)?,
+        Request::Trial => to_value(Trial::of(plugin, node))?,
+        Request::Rotate { alloc, task } => {
+            let outcomes = node.rotate(&alloc, task.as_deref(), ROTATE_PATIENCE).await?;
+            to_value(Vec::from_iter(
+                outcomes.into_iter().map(|(token, replaced)| Rotated { replaced, token }),
+            ))?
+        }
+    })
+}
+
+fn status(plugin: &Plugin, node: &Node) -> Result<NodeStatus> {
+    let sandbox = Isolation::of(&node.options);
+    Ok(NodeStatus {
+        version: plugin.version.into(),
+        sandbox,
+        sandbox_enforces: sandbox.enforced().into_iter().map(Into::into).collect(),
+        consul: ConsulOptions { auth: None, ..consul::complete(&node.options.consul, crate::env::variable)? },
+        consul_fault: match &*node.consul().local().health().borrow() {
+            Health::Unreachable(fault) => Some(fault.to_string()),
+            _ => None,
         },
-    )
+        upgrade_refused: plugin.upgrade_refused.borrow().clone(),
+        tasks: node.status(),
+    })
 }

@@ -29,7 +29,7 @@ impl Service {
 
     /// Runs to its end even if the agent dies meanwhile, and holds off an upgrade until then.
     async fn uninterrupted<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> T {
-        let call = self.0.calls.clone().read_owned().await;
+        let call = self.0.calls.begin();
         tokio::spawn(async move { (work.await, call).0 }).await.expect("a panic aborts the process")
     }
 }

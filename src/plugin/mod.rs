@@ -29,7 +29,7 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{RwLock, watch};
+use tokio::sync::watch;
 use tokio_stream::wrappers::UnixListenerStream;
 
 pub use control::{NodeStatus, Rotated, ask_rotate, ask_status, ask_trial};
@@ -41,6 +41,8 @@ pub const DRIVER: &str = "keeper";
 pub const BINARY: &str = "nomad-driver-keeper";
 const COOKIE: (&str, &str) =
     ("NOMAD_PLUGIN_MAGIC_COOKIE", "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255");
+/// Time for a reply or an event to leave.
+const LAST_WORDS: Duration = Duration::from_millis(25);
 
 struct Plugin {
     version: &'static str,
@@ -50,8 +52,7 @@ struct Plugin {
     /// The error says why there is none yet.
     node: watch::Sender<Result<Arc<Node>, String>>,
     events: Arc<Events>,
-    /// Read-locked by each call that must not be cut short by an upgrade.
-    calls: Arc<RwLock<()>>,
+    calls: upgrade::Calls,
     /// Open fingerprint streams: zero while the agent is away.
     agents: AtomicUsize,
     upgrade_refused: watch::Sender<Option<String>>,
@@ -89,7 +90,7 @@ pub async fn run(version: &'static str) -> Result<()> {
         setup: OnceLock::new(),
         node: watch::Sender::new(Err("keeper is starting".into())),
         events: Arc::default(),
-        calls: Arc::default(),
+        calls: upgrade::Calls::default(),
         agents: AtomicUsize::new(0),
         upgrade_refused: watch::Sender::new(None),
     }));
@@ -111,17 +112,19 @@ pub async fn run(version: &'static str) -> Result<()> {
 
 impl Plugin {
     /// Exits at a moment when no token is unrecorded and no notice half-given, or at `patience`.
-    /// Calls to WaitTask stay unanswered, which Nomad reads as "start the plugin again".
-    async fn exit_when_quiet(&self, patience: Duration) -> ! {
+    /// Calls to WaitTask stay unanswered, which Nomad reads as "start the plugin again". It returns
+    /// if `may_go` no longer holds by then.
+    async fn exit_when_quiet(&self, patience: Duration, may_go: impl Fn() -> bool) {
         let node = self.node.borrow().clone().ok();
         // It stays queued past the timeout, so that no new action begins.
         let mut quiet = std::pin::pin!(async { Some(node.as_ref()?.shared().activity.write().await) });
         let _quiet = tokio::time::timeout(patience, &mut quiet).await;
         if node.is_some() {
-            // For the last replies and events to leave.
-            tokio::time::sleep(Duration::from_millis(25)).await;
+            tokio::time::sleep(LAST_WORDS).await;
         }
-        let _ = std::fs::remove_file(&self.socket);
-        std::process::exit(0)
+        if may_go() {
+            let _ = std::fs::remove_file(&self.socket);
+            std::process::exit(0)
+        }
     }
 }

@@ -6,23 +6,58 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{BINARY, Plugin, base};
+use super::{BINARY, LAST_WORDS, Plugin, base};
 use crate::task::{self, Node};
+use crate::time::Moment;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// A login may take this long while Consul has no leader.
 const ACTIVITY_PATIENCE: Duration = Duration::from_secs(15);
+
+/// The calls that an upgrade must not cut short. They are never held back for one, since Nomad
+/// kills a task whose signal fails.
+#[derive(Default)]
+pub(super) struct Calls(Arc<Mutex<Traffic>>);
+
+#[derive(Default)]
+struct Traffic {
+    in_flight: usize,
+    last_ended: Moment,
+}
+
+pub(super) struct Call(Arc<Mutex<Traffic>>);
+
+impl Calls {
+    pub fn begin(&self) -> Call {
+        self.0.lock().in_flight += 1;
+        Call(self.0.clone())
+    }
+
+    fn are_over(&self) -> bool {
+        let Traffic { in_flight, last_ended } = *self.0.lock();
+        in_flight == 0 && Moment::now().since(last_ended) >= LAST_WORDS
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let mut traffic = self.0.lock();
+        *traffic = Traffic { in_flight: traffic.in_flight - 1, last_ended: Moment::now() };
+    }
+}
 
 /// What one release asks of the next, as JSON on the standard input of its `check` command.
 #[derive(Serialize, Deserialize)]
@@ -109,13 +144,13 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
                     to = version,
                     "upgrading once the calls in flight have finished"
                 );
-                // We do not queue for the locks: calls behind us would wait, only to be dropped.
+                // We do not queue for the lock: actions behind us would wait for the slowest.
                 let began = Instant::now();
                 while stamp(&path) == present && is_expected() {
                     let is_quiet =
                         node.shared().activity.try_write().is_ok() || began.elapsed() > ACTIVITY_PATIENCE;
-                    if is_quiet && let Ok(_no_calls) = plugin.calls.try_write() {
-                        plugin.exit_when_quiet(ACTIVITY_PATIENCE).await;
+                    if is_quiet && plugin.calls.are_over() {
+                        plugin.exit_when_quiet(ACTIVITY_PATIENCE, || plugin.calls.are_over()).await;
                     }
                     sleep(Duration::from_millis(5)).await;
                 }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Cgroup;
 
-/// `memory.stat` costs more than all the rest, so for a task at rest it is read only this often.
+/// A task that has not run has the figures that it had, unless the kernel has reclaimed its memory.
+/// So they are read again only this often.
 const IDLE_READINGS: u8 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,11 +30,13 @@ impl Usage {
 
 pub struct Meter {
     is_v2: bool,
+    /// Changes whenever the task runs, however briefly.
+    pulse: Counters,
     cpu: Counters,
     total: Counters,
     memory: Counters,
-    last: Usage,
-    repeats_left: u8,
+    last: Option<(u64, Usage)>,
+    repeats: u8,
 }
 
 impl Meter {
@@ -42,34 +45,36 @@ impl Meter {
         let open = |v2, v1| Counters::open(cgroup, if is_v2 { v2 } else { v1 });
         Ok(Self {
             is_v2,
+            pulse: open("cpu.stat", "cpuacct.usage")?,
             cpu: open("cpu.stat", "cpuacct.stat")?,
             total: open("memory.current", "memory.usage_in_bytes")?,
             memory: open("memory.stat", "memory.stat")?,
-            last: Usage::default(),
-            repeats_left: 0,
+            last: None,
+            repeats: 0,
         })
     }
 
     /// `None` if a counter cannot be read, which is not the same as zero.
     pub fn read(&mut self) -> Option<Usage> {
-        let [user, system] = match self.is_v2 {
-            true => self.cpu.named(["user_usec", "system_usec"])?.map(Duration::from_micros),
-            false => self.cpu.named(["user", "system"])?.map(Usage::from_ticks),
+        let pulse = self.pulse.first()?;
+        self.repeats = (self.repeats + 1) % IDLE_READINGS;
+        let unchanged = self.last.filter(|(before, _)| *before == pulse && self.repeats > 0);
+        self.last = unchanged.or_else(|| Some((pulse, self.read_all()?)));
+        self.last.map(|(_, usage)| usage)
+    }
+
+    fn read_all(&self) -> Option<Usage> {
+        let ([user, system], [rss, cache]) = match self.is_v2 {
+            true => (
+                self.cpu.named(["user_usec", "system_usec"])?.map(Duration::from_micros),
+                self.memory.named(["anon", "file"])?,
+            ),
+            false => (
+                self.cpu.named(["user", "system"])?.map(Usage::from_ticks),
+                self.memory.named(["total_rss", "total_cache"])?,
+            ),
         };
-        let total = self.total.parse(|text| text.trim().parse().ok())?;
-        let is_at_rest = (self.last.user, self.last.system) == (user, system)
-            && self.last.cache_and_total.is_some_and(|(_, before)| before == total);
-        if !is_at_rest || self.repeats_left == 0 {
-            let [rss, cache] = self.memory.named(if self.is_v2 {
-                ["anon", "file"]
-            } else {
-                ["total_rss", "total_cache"]
-            })?;
-            self.last = Usage { user, system, rss, cache_and_total: Some((cache, total)) };
-            self.repeats_left = IDLE_READINGS;
-        }
-        self.repeats_left -= 1;
-        Some(self.last)
+        Some(Usage { user, system, rss, cache_and_total: Some((cache, self.total.first()?)) })
     }
 }
 
@@ -94,6 +99,10 @@ impl Counters {
         })
     }
 
+    fn first(&self) -> Option<u64> {
+        self.parse(|text| text.split_whitespace().find_map(|word| word.parse().ok()))
+    }
+
     fn parse<T>(&self, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         let mut page = [0; 4096];
         let length = self.0.read_at(&mut page, 0).ok()?;
@@ -108,25 +117,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_read_again_at_any_change_and_now_and_then_at_rest() {
+    fn memory_is_read_whenever_the_task_has_run_and_now_and_then_at_rest() {
         let scope = tempfile::tempdir().unwrap();
         let write = |name, text: &str| fs::write(scope.path().join(name), text).unwrap();
         let set_rss = |rss: u64| write("memory.stat", &format!("anon_thp 0\nanon {rss}\nfile 2\n"));
-        write("cpu.stat", "user_usec 1\nsystem_usec 1\n");
+        let run_for =
+            |time: u64| write("cpu.stat", &format!("usage_usec {time}\nuser_usec 1\nsystem_usec 1\n"));
         write("memory.current", "9\n");
+        run_for(2);
         set_rss(1);
         let mut meter = Meter::open(&Cgroup::V2(scope.path().into())).unwrap();
         let mut rss = || meter.read().map(|usage| usage.rss);
         assert_eq!(rss(), Some(1));
 
         set_rss(2);
-        write("memory.current", "10\n");
+        assert_eq!(rss(), Some(1));
+        run_for(3);
         assert_eq!(rss(), Some(2));
         set_rss(3);
-        write("cpu.stat", "user_usec 2\nsystem_usec 1\n");
-        assert_eq!(rss(), Some(3));
-        set_rss(4);
-        assert_eq!((1..=IDLE_READINGS).find(|_| rss() == Some(4)), Some(IDLE_READINGS));
+        assert!((0..IDLE_READINGS).any(|_| rss() == Some(3)));
+        run_for(4);
         write("memory.current", "");
         assert_eq!(rss(), None);
     }

@@ -228,6 +228,7 @@ impl Node {
             self.tasks.lock().iter().map(|(key, task)| (key.clone(), task.record.dir.path())).collect();
         let node = self.clone();
         let forgotten = crate::blocking(move || {
+            crate::sys::return_free_memory();
             node.users.collect();
             node.refused.lock().retain(|name, _| {
                 [TOKENS, TASKS].iter().any(|part| node.state_dir.join(part).join(name).exists())

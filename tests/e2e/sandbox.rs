@@ -57,6 +57,9 @@ fn a_task_reaches_nothing_of_anothers(setup: Setup) {
         assert!(victims.iter().all(|(owner, name)| owner.notices(name) == 0));
     }
     assert_eq!(cluster.attribute("sandbox"), "full");
+    let on_host =
+        format!("findmnt -rno TARGET | grep -F {} | xargs -n1 basename | sort | xargs", stranger.id);
+    assert_eq!(shell(&on_host), "private secrets", "a sandbox's mounts reach the host");
 }
 
 e2e!(planted_files_reach_nothing_and_block_nobody);

@@ -104,8 +104,8 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
     let mut problems = Vec::new();
     let tasks: Vec<_> = group.tasks.iter().filter(|task| cluster.logs_in_task(group, task)).collect();
     let services: Vec<_> = group.all_services().filter(|service| cluster.logs_in_service(service)).collect();
-    let unkept: Vec<_> =
-        tasks.iter().filter(|task| kept_tokens(group).all(|kept| kept.task.name != task.name)).collect();
+    let kept: Vec<_> = kept_tokens(group).map(|kept| &kept.task.name).collect();
+    let unkept: Vec<_> = tasks.iter().filter(|task| !kept.contains(&&task.name)).collect();
 
     if tasks.len() > 1 && !unkept.is_empty() && cluster.predates(OWN_TOKENS_SINCE) {
         problems.push(format!(
