@@ -138,6 +138,7 @@ impl Machine {
             Command::Started if self.ledger.stage == Stage::Starting => {
                 self.ledger.stage = Stage::Running;
                 self.ledger.advertised = self.policy.has_services;
+                self.report(self.trouble.recap());
             }
             Command::Started => {}
             Command::Stopping => self.wind_down(Stage::Stopping),

@@ -57,6 +57,11 @@ impl Trouble {
         is_news.then_some(Report::Degraded(fault))
     }
 
+    /// For a listener who missed the start of the present spell.
+    pub fn recap(&self) -> Option<Report> {
+        self.worst().filter(|_| !self.reported.is_empty()).cloned().map(Report::Degraded)
+    }
+
     pub fn clear(&mut self, area: Area) -> Option<Report> {
         self.faults.remove(&area);
         let has_recovered = self.faults.is_empty() && !std::mem::take(&mut self.reported).is_empty();
@@ -74,13 +79,14 @@ mod tests {
         let (down, refused) = (Cause::Unreachable.because("down"), Cause::BindingRule.because("refused"));
         let mut trouble = Trouble::default();
         assert_eq!(trouble.raise(Area::Login, down.clone(), 1), None);
-        assert_eq!(trouble.clear(Area::Login), None);
+        assert_eq!((trouble.recap(), trouble.clear(Area::Login)), (None, None));
 
         assert_eq!(trouble.raise(Area::Outage, down.clone(), 9), Some(Report::Degraded(down.clone())));
         assert_eq!(trouble.raise(Area::Login, down, 9), None);
         assert_eq!(trouble.clear(Area::Outage), None);
         assert_eq!(trouble.raise(Area::Login, refused.clone(), 10), Some(Report::Degraded(refused.clone())));
-        assert_eq!(trouble.raise(Area::Login, refused, 11), None);
+        assert_eq!(trouble.raise(Area::Login, refused.clone(), 11), None);
+        assert_eq!(trouble.recap(), Some(Report::Degraded(refused)));
         assert_eq!(trouble.clear(Area::Login), Some(Report::Recovered));
         assert_eq!(trouble.clear(Area::Files), None);
     }

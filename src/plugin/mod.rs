@@ -41,8 +41,6 @@ pub const DRIVER: &str = "keeper";
 pub const BINARY: &str = "nomad-driver-keeper";
 const COOKIE: (&str, &str) =
     ("NOMAD_PLUGIN_MAGIC_COOKIE", "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255");
-/// Time for a reply or an event to leave.
-const LAST_WORDS: Duration = Duration::from_millis(25);
 
 struct Plugin {
     version: &'static str,
@@ -120,7 +118,8 @@ impl Plugin {
         let mut quiet = std::pin::pin!(async { Some(node.as_ref()?.shared().activity.write().await) });
         let _quiet = tokio::time::timeout(patience, &mut quiet).await;
         if node.is_some() {
-            tokio::time::sleep(LAST_WORDS).await;
+            // For the last replies and events to leave.
+            tokio::time::sleep(Duration::from_millis(25)).await;
         }
         if may_go() {
             let _ = std::fs::remove_file(&self.socket);

@@ -6,56 +6,42 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{BINARY, LAST_WORDS, Plugin, base};
+use super::{BINARY, Plugin, base};
 use crate::task::{self, Node};
-use crate::time::Moment;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// A login may take this long while Consul has no leader.
 const ACTIVITY_PATIENCE: Duration = Duration::from_secs(15);
 
-/// The calls that an upgrade must not cut short. They are never held back for one, since Nomad
+/// Counts the calls that an upgrade must not cut short. They are never held back for one, since Nomad
 /// kills a task whose signal fails.
 #[derive(Default)]
-pub(super) struct Calls(Arc<Mutex<Traffic>>);
+pub(super) struct Calls(watch::Sender<usize>);
 
-#[derive(Default)]
-struct Traffic {
-    in_flight: usize,
-    last_ended: Moment,
-}
-
-pub(super) struct Call(Arc<Mutex<Traffic>>);
+pub(super) struct Call(watch::Sender<usize>);
 
 impl Calls {
     pub fn begin(&self) -> Call {
-        self.0.lock().in_flight += 1;
+        self.0.send_modify(|count| *count += 1);
         Call(self.0.clone())
-    }
-
-    fn are_over(&self) -> bool {
-        let Traffic { in_flight, last_ended } = *self.0.lock();
-        in_flight == 0 && Moment::now().since(last_ended) >= LAST_WORDS
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let mut traffic = self.0.lock();
-        *traffic = Traffic { in_flight: traffic.in_flight - 1, last_ended: Moment::now() };
+        self.0.send_modify(|count| *count -= 1);
     }
 }
 
@@ -144,16 +130,7 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
                     to = version,
                     "upgrading once the calls in flight have finished"
                 );
-                // We do not queue for the lock: actions behind us would wait for the slowest.
-                let began = Instant::now();
-                while stamp(&path) == present && is_expected() {
-                    let is_quiet =
-                        node.shared().activity.try_write().is_ok() || began.elapsed() > ACTIVITY_PATIENCE;
-                    if is_quiet && plugin.calls.are_over() {
-                        plugin.exit_when_quiet(ACTIVITY_PATIENCE, || plugin.calls.are_over()).await;
-                    }
-                    sleep(Duration::from_millis(5)).await;
-                }
+                give_way(plugin, node, || stamp(&path) == present && is_expected()).await;
             }
             Err(error) => {
                 let reason = format!(
@@ -164,6 +141,23 @@ pub(super) async fn watch(plugin: &Plugin, node: &Node) {
                 refused = Some(present);
             }
         }
+    }
+}
+
+/// Exits between calls, unless that ceases to be wanted.
+async fn give_way(plugin: &Plugin, node: &Node, is_wanted: impl Fn() -> bool) {
+    let (mut calls, mut patient_since) = (plugin.calls.0.subscribe(), Instant::now());
+    while is_wanted() {
+        // To queue for the lock holds up all work on tokens, so we first wait for it to be free.
+        let is_idle = node.shared().activity.try_write().is_ok();
+        if (is_idle || patient_since.elapsed() > ACTIVITY_PATIENCE) && *calls.borrow_and_update() == 0 {
+            tokio::select! {
+                biased;
+                _ = calls.changed() => patient_since = Instant::now(),
+                () = plugin.exit_when_quiet(ACTIVITY_PATIENCE, &is_wanted) => {}
+            }
+        }
+        sleep(Duration::from_millis(5)).await;
     }
 }
 

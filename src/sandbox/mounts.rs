@@ -40,7 +40,6 @@ impl Blank {
         let make = || -> Result<Self> {
             unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
             let namespace = File::open("/proc/thread-self/ns/mnt")?;
-            mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
             replace_root()?;
             Ok(Self(namespace.into()))
         };
@@ -51,6 +50,10 @@ impl Blank {
 
 /// The caller has a PID namespace of its own.
 pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
+    if view.has_extra_grants {
+        // A copy of the host's mounts lacks the pinned namespaces, such as snapd's in /run, which could not be moved.
+        unshare(CloneFlags::CLONE_NEWNS)?;
+    }
     // The sources first, while the host's files can be reached.
     let (task_dir, alloc_dir) =
         (Dir::open(&view.task_dir)?, Dir::open(&view.task_dir.with_file_name("alloc"))?);
@@ -77,7 +80,8 @@ pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
     // As under Nomad's own drivers, `alloc/` can be named from the task's directory.
     let _ = rustix::fs::symlinkat("../alloc", &task_dir, "alloc");
 
-    setns(blank, CloneFlags::CLONE_NEWNS)?;
+    setns(blank, CloneFlags::CLONE_NEWNS)
+        .context("cannot enter a mount namespace; the agent needs CAP_SYS_CHROOT")?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     replace_root()?;
     let root = Dir::open(Path::new("/"))?;
@@ -100,6 +104,7 @@ pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
 
 /// With an empty tmpfs.
 fn replace_root() -> Result<()> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let tmpfs = fresh("tmpfs", &[("mode", "0755")], INERT)?;
     attach(&tmpfs, File::open("/")?)?;
     rustix::process::fchdir(&tmpfs)?;

@@ -44,6 +44,8 @@ pub struct Dns {
 pub(super) struct View {
     /// In the order of mounting.
     pub grants: Vec<Grant>,
+    /// Volumes or unveiled paths, beyond the defaults.
+    pub has_extra_grants: bool,
     /// Directories inside the grants that are covered up.
     pub masks: Vec<PathBuf>,
     /// Made for this task, in place of the host's.
@@ -87,6 +89,7 @@ impl View {
             grant.source.exists() && !view.files.iter().any(|(path, _)| *path == grant.target)
         });
 
+        let defaults = view.grants.len();
         let hidden = hidden_dirs(wishes.task_dir, state_dir);
         let asked = operator.unveil_paths.iter().map(|one| (one, true));
         for (unveil, is_operators) in asked.chain(wishes.options.unveil.iter().map(|one| (one, false))) {
@@ -115,6 +118,7 @@ impl View {
             let access = if *is_writable { Access::ALL } else { Access::RUN };
             view.grants.push(Grant { source, target: mount_point(task_path), access });
         }
+        view.has_extra_grants = view.grants.len() > defaults;
         view.grants.sort_by_key(|grant| grant.target.components().count());
 
         for Grant { source, target, .. } in &view.grants {

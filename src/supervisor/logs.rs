@@ -1,24 +1,17 @@
 //! Where a task's standard output and error go.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::OFlags;
-use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, splice};
 
 use super::Logs;
+use super::collector::Collector;
 use super::rotation::Rotator;
 use crate::dir::Dir;
 use crate::sys::path_of;
-
-const CHUNK: usize = 256 * 1024;
-/// So that a task that logs much goes on writing while we do. A pipe takes memory only for what is in it.
-const PIPE_SIZE: usize = 4 * CHUNK;
-/// The most that a task can write into a pipe, about.
-const BYTES_A_MICROSECOND: usize = 4000;
 
 pub struct Stream {
     /// Held for as long as we live, so that a restart of the process does not end the stream.
@@ -30,18 +23,10 @@ enum Sink {
     Nowhere,
     /// We count as a reader too, so a task waits for a logmon that is away and gets no SIGPIPE.
     Logmon(File),
-    Files(Collector),
-}
-
-struct Collector {
-    pipe: PipeReader,
-    /// Output passes through here uncopied. A pipe is locked while it is spliced into a file, and
-    /// the task's own must stay free for it to write.
-    relay: (PipeReader, PipeWriter),
-    /// Short enough that no task fills its pipe meanwhile.
-    pause: Duration,
-    rotator: Rotator,
-    fifo_name: String,
+    Files {
+        collector: Collector,
+        fifo_name: String,
+    },
 }
 
 impl Stream {
@@ -62,19 +47,13 @@ impl Stream {
                 sink: Sink::Logmon(fifo),
             });
         };
-        let ((pipe, task_end), relay) = (io::pipe()?, io::pipe()?);
-        // Any other user has a quota of pipe sizes, past which all of its new pipes are tiny.
-        if rustix::process::geteuid().is_root() {
-            let _ = fcntl_setpipe_size(&pipe, PIPE_SIZE).and(fcntl_setpipe_size(&relay.0, CHUNK));
-        }
-        let pause = Duration::from_micros((fcntl_getpipe_size(&pipe)? / BYTES_A_MICROSECOND) as u64);
         let largest = u64::from(rotation.max_file_size.get()) << 20;
         // A FIFO means that logmon served the run before, and it may have yet to write that one's last lines.
         let may_append = !dir.has(&fifo_name);
         dir.remove(&fifo_name);
         let rotator = Rotator::open(dir, name, largest, rotation.max_files.get().into(), may_append)?;
-        let sink = Sink::Files(Collector { pipe, relay, pause, rotator, fifo_name });
-        Ok(Self { task_end: task_end.into(), sink })
+        let (collector, task_end) = Collector::new(rotator)?;
+        Ok(Self { task_end, sink: Sink::Files { collector, fifo_name } })
     }
 
     pub fn task_end(&self) -> BorrowedFd<'_> {
@@ -87,22 +66,12 @@ impl Stream {
 
     /// When this is readable, call [`Self::collect`].
     pub fn source(&self) -> Option<BorrowedFd<'_>> {
-        if let Sink::Files(collector) = &self.sink { Some(collector.pipe.as_fd()) } else { None }
+        if let Sink::Files { collector, .. } = &self.sink { Some(collector.source()) } else { None }
     }
 
     /// Moves one chunk, and returns whether there was any.
     pub fn collect(&mut self) -> bool {
-        let Sink::Files(Collector { pipe, relay, pause, rotator, .. }) = &mut self.sink else { return false };
-        let length = splice(pipe, None, &relay.1, None, CHUNK, SpliceFlags::NONBLOCK).unwrap_or(0);
-        if length == 0 {
-            return false;
-        }
-        rotator.pour(&mut (&relay.0).take(length as u64));
-        // Waking us for each line would cost a task more than writing it.
-        if length < CHUNK / 16 {
-            std::thread::sleep(*pause);
-        }
-        true
+        if let Sink::Files { collector, .. } = &mut self.sink { collector.collect() } else { false }
     }
 
     /// Sees the last lines to their file, once no process is left to write.
@@ -120,8 +89,8 @@ impl Stream {
             }
             // If log_collection was changed under us, a logmon waits here with an old file open. Ending
             // its stream makes Nomad start a fresh one for the next run.
-            Sink::Files(Collector { rotator, fifo_name, .. }) => {
-                _ = rotator.dir().open_fifo(fifo_name, OFlags::WRONLY)
+            Sink::Files { collector, fifo_name } => {
+                _ = collector.rotator.dir().open_fifo(fifo_name, OFlags::WRONLY)
             }
         }
     }

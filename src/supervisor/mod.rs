@@ -6,6 +6,7 @@
 //! of the task can survive it. Its last act is to record the [`Exit`].
 
 mod child;
+mod collector;
 mod family;
 mod life;
 mod logs;

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom, Take, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::Result;
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, fcntl_setfl};
 
 use crate::dir::Dir;
 
@@ -28,7 +28,7 @@ impl Rotator {
         let mut rotator = Self { dir, name, largest, most_files, index: 0, file: None };
         let last = rotator.indexes()?.max();
         if let Some(last) = last.filter(|_| may_append) {
-            let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY).ok();
+            let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY | OFlags::APPEND).ok();
             let ours = file.filter(|(_, is)| {
                 is.uid() == rustix::process::geteuid().as_raw() && is.len() + LONGEST_WHOLE_LINE <= largest
             });
@@ -46,27 +46,24 @@ impl Rotator {
         &self.dir
     }
 
-    /// Takes all of `chunk`. What cannot be written, as on a full disk, is dropped: the task must not
-    /// hang on its logs.
-    pub fn pour(&mut self, chunk: &mut Take<impl Read>) {
-        let length = chunk.limit();
-        // The kernel splices into no file that is open for appending, and an operator may have truncated it.
-        let _ = self.file.as_mut().map(|(file, _)| file.seek(SeekFrom::End(0)));
-        match &mut self.file {
-            Some((file, room)) if leaves_a_line(length, *room) => match io::copy(chunk, file) {
-                Ok(_) => *room -= length,
-                Err(_) => _ = io::copy(chunk, &mut io::sink()),
-            },
-            // Only near the end of a file do we look at the lines.
-            _ => {
-                let mut lines = Vec::with_capacity(length as usize);
-                let _ = chunk.read_to_end(&mut lines);
-                self.write(&lines);
-            }
-        }
+    /// Whether this much is too far from the end of the file for its lines to matter.
+    pub fn takes_unread(&self, length: usize) -> bool {
+        self.file.as_ref().is_some_and(|(_, room)| leaves_a_line(length as u64, *room))
     }
 
-    fn write(&mut self, mut chunk: &[u8]) {
+    /// Like [`Self::write`], for a chunk that it [takes unread](Self::takes_unread).
+    pub fn pour(&mut self, mut chunk: Take<impl Read>) {
+        if let Some((file, room)) = &mut self.file {
+            // The kernel splices into no file that is open for appending.
+            let _ = fcntl_setfl(&*file, OFlags::empty());
+            *room -= file.seek(SeekFrom::End(0)).and_then(|_| io::copy(&mut chunk, file)).unwrap_or(0);
+            let _ = fcntl_setfl(&*file, OFlags::APPEND);
+        }
+        let _ = io::copy(&mut chunk, &mut io::sink());
+    }
+
+    /// What cannot be written, as on a full disk, is dropped: the task must not hang on its logs.
+    pub fn write(&mut self, mut chunk: &[u8]) {
         while !chunk.is_empty() {
             let Ok((mut file, room)) = self.file.take().map_or_else(|| self.begin_file(), Ok) else { return };
             let (length, is_full) = portion(chunk, room);
@@ -82,8 +79,10 @@ impl Rotator {
     fn begin_file(&mut self) -> Result<(File, u64)> {
         let present: Vec<_> = self.indexes()?.collect();
         self.index = present.iter().max().map_or(self.index, |last| last.max(&self.index) + 1);
-        let file =
-            self.dir.open_entry(self.name_of(self.index), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+        let file = self.dir.open_entry(
+            self.name_of(self.index),
+            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL,
+        )?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         for old in present.into_iter().filter(|old| old + self.most_files <= self.index) {
             self.dir.remove(&self.name_of(old));
@@ -137,7 +136,7 @@ mod tests {
                 .unwrap()
         };
         let mut rotator = open();
-        writes.iter().for_each(|chunk| rotator.pour(&mut chunk.take(chunk.len() as u64)));
+        writes.iter().for_each(|chunk| rotator.write(chunk));
         let mut indexes: Vec<_> = rotator.indexes().unwrap().collect();
         indexes.sort();
         indexes

@@ -21,13 +21,15 @@ const PRESTART_SHOWS_WITHIN: Duration = Duration::from_millis(250);
 /// Nomad writes a JWT within a moment of making the task's directory.
 const JWT_DUE_WITHIN: Duration = Duration::from_secs(5);
 const START_DUE_WITHIN: Duration = Duration::from_secs(10);
+/// Nomad loses an event that reaches it after the allocation's last task has ended.
+const EVENT_ARRIVES_WITHIN: Duration = Duration::from_secs(1);
 
 /// Puts up a gate for each served task, before Nomad starts them.
 pub async fn prepare(spec: &Spec, tokens: &Tokens) -> Result<Vec<Charter>> {
     let options = spec.options.consul.clone().unwrap_or_default();
     let names: std::collections::BTreeSet<_> = spec.options.serve.iter().collect();
     let served: Vec<_> = names.into_iter().map(|task| Charter::for_served(spec, task, &options)).collect();
-    let is_first_start = served.iter().any(|charter| !charter.dir.path().exists());
+    let is_first_start = served.iter().any(|charter| !charter.dir.has("secrets"));
     if is_first_start {
         sleep(PRESTART_SHOWS_WITHIN).await;
     }
@@ -72,7 +74,8 @@ pub async fn serve(companion: &str, served: &[Charter], tokens: &Arc<Tokens>) {
 }
 
 /// Begins the grace period.
-pub fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
+pub async fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
+    let mut has_warned = false;
     for Charter { dir, owner, .. } in served {
         if let Some(lease) = lease_of(dir, tokens).filter(|lease| is_kept_by(companion, lease)) {
             lease.command(Command::CloseAt(Some(Moment::now() + GRACE)));
@@ -80,7 +83,11 @@ pub fn withdraw(companion: &str, served: &[Charter], tokens: &Tokens) {
             // The task that was meant finds no template, and ends the allocation long before we would ask.
             tokens.events.emit(&owner.alloc_id, companion, not_started(&dir.task));
             let _ = Gate(dir).refuse("keeper: the companion has stopped. A poststop task cannot be served, so run it on the keeper driver");
+            has_warned = true;
         }
+    }
+    if has_warned {
+        sleep(EVENT_ARRIVES_WITHIN).await;
     }
 }
 

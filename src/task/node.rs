@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, Semaphore};
 use tracing::{debug, warn};
 
 use super::companion::GRACE;
@@ -27,6 +27,8 @@ use crate::supervisor::{Ending, Request};
 use crate::time::Moment;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(10);
+/// Half of the threads for file I/O, so that a burst of starts keeps no token waiting.
+const SPAWNS: usize = 4;
 const AT_ONCE: Ending = Ending { signal: Signal::KILL, timeout: Duration::ZERO };
 
 pub struct Node {
@@ -34,6 +36,7 @@ pub struct Node {
     pub state_dir: PathBuf,
     pub(super) tokens: Arc<Tokens>,
     pub(super) users: Users,
+    pub(super) spawns: Semaphore,
     blank: Mutex<Option<Arc<Blank>>>,
     /// By run.
     pub(super) tasks: Mutex<HashMap<String, Arc<Task>>>,
@@ -61,6 +64,7 @@ impl Node {
             tokens: Tokens::new(&state_dir, shared, events)?,
             users: Users::open(state_dir.join(USERS))?,
             state_dir,
+            spawns: Semaphore::new(SPAWNS),
             blank: Mutex::default(),
             tasks: Mutex::default(),
             refused: Mutex::default(),

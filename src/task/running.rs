@@ -151,7 +151,7 @@ impl Task {
             () = companion::serve(name, served, &self.tokens) => self.companion_stopped.notified().await,
             () = self.companion_stopped.notified() => {}
         }
-        companion::withdraw(name, served, &self.tokens);
+        companion::withdraw(name, served, &self.tokens).await;
         let exit = Exit::Code { code: 0, oom_killed: false };
         let _ = self.write(EXIT_FILE, exit.clone()).await;
         Some(exit)

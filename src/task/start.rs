@@ -218,6 +218,7 @@ impl Node {
         launch: Option<Launch>,
     ) -> Result<Arc<Task>, StartError> {
         let (node, link) = (self.clone(), self.tokens.link(&key));
+        let _turn = self.spawns.acquire().await;
         let enrolled = crate::blocking(move || {
             let create = || -> Result<()> {
                 std::fs::create_dir(&link.0).with_context(|| format!("cannot create {:?}", link.0))?;

@@ -115,6 +115,19 @@ fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
     assert_says(&cluster.consul.get("acl/tokens").to_string(), "nomad_task_t");
     until_eq(|| expiring.token("t"), first.clone());
 
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let lines = expiring.await_lines("t", 2);
+            assert!(
+                !lines[1].contains(&first) && cluster.consul.token(&first).is_some(),
+                "the old token outlasts the switch"
+            );
+        });
+        serves_every_driver_with_the_right_owner(&cluster);
+    });
+}
+
+fn serves_every_driver_with_the_right_owner(cluster: &Cluster) {
     let names = ["docker", "raw_exec", "exec"];
     let task = |driver| match driver {
         "docker" => container(driver, RESTART),
@@ -149,12 +162,6 @@ fn other_drivers_are_served_and_nomads_own_token_loses(setup: Setup) {
         assert_eq!(access(&narrow, file), (1000, 2000, 0o640));
         assert_eq!(access(&private, file), access(&private, "nomad_consul.jwt"));
     }
-
-    let lines = expiring.await_lines("t", 2);
-    assert!(
-        !lines[1].contains(&first) && cluster.consul.token(&first).is_some(),
-        "the old token outlasts the switch"
-    );
 }
 
 e2e!(nobody_waits_in_silence, v1_7_7, v1_11_3);

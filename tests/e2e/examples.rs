@@ -111,7 +111,9 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
             1,
         )
         .remove(0);
-    ["web", "worker"].iter().for_each(|task| _ = alloc.await_state(task, "running"));
+    ["web", "worker"]
+        .iter()
+        .for_each(|task| _ = (alloc.await_state(task, "running"), alloc.await_lines(task, 1)));
     assert_eq!(cluster.keeper(&["rotate", &alloc.id]).1.matches("replaced; the new accessor").count(), 2);
     assert_eq!(
         [alloc.await_lines("web", 2), alloc.await_lines("worker", 2)],

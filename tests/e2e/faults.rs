@@ -16,7 +16,8 @@ while not time.sleep(0.1):
     os.write(1, b"%d\n" % reply.status)"#;
     let service = "service {\nname = \"native\"\nidentity {\naud = [\"consul.io\"]\nttl = \"1h\"\n}\n}";
     let task = Task::program("t", "/usr/bin/python3", &["-c", caller]).on_hup(cluster.expiring_method());
-    let alloc = cluster.run("expiring", &[task.with(service)]);
+    // Without the delay, Nomad may log its service's token out before it has deregistered.
+    let alloc = cluster.run("expiring", &[task.with(service).with("shutdown_delay = \"5s\"")]);
     let first = alloc.next_token("t", "");
     until_eq(|| alloc.notices("t"), 1);
     assert!(cluster.consul.token(&first).is_some(), "the old token outlasts the notice");
@@ -68,15 +69,15 @@ fn an_outage_is_not_a_revocation(setup: Setup) {
     until_eq(reports, [2, 1]);
     until_eq(|| cluster.attribute("consul.reachable"), "false".into());
     cluster.run("plain", &[Task::listener("t").anonymous()]).await_state("t", "running");
-    let patient =
-        cluster.run_group("patient", "restart {\nattempts = 5\ndelay = \"1s\"\n}", &[Task::signalled("t")]);
     cluster.stop_job("goes");
     goes.await_state("t", "dead");
+    cluster.kill_plugin_now(cluster.plugin_pid());
+    let patient =
+        cluster.run_group("patient", "restart {\nattempts = 5\ndelay = \"1s\"\n}", &[Task::signalled("t")]);
     watch(
         || patient.events_of("t", "Driver Failure").concat(),
         |failure| failure.contains("cannot reach Consul"),
     );
-    kill("KILL", cluster.plugin_pid());
 
     cluster.start("consul");
     patient.await_state("t", "running");

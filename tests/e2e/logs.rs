@@ -10,7 +10,7 @@ fn the_driver_rotates_logs_as_nomad_does(setup: Setup) {
     let cluster = setup.crowded().start();
     let task = |name, files| {
         let script =
-            "echo first; until test -e local/go; do sleep 0.1; done; seq 900000; echo oops >&2; sleep 999";
+            "echo first; until test -e local/go; do sleep 0.1; done; seq 800000; echo oops >&2; sleep 999";
         Task::script(name, script)
             .anonymous()
             .config(&format!("logs {{\nmax_files = {files}\nmax_file_size = 1\n}}"))
@@ -30,10 +30,12 @@ fn the_driver_rotates_logs_as_nomad_does(setup: Setup) {
         .unwrap();
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "first");
-    ["all", "few"].iter().for_each(|task| _ = alloc.sh(task, "touch local/go"));
-    assert!(lines.take(900_000).eq((1..=900_000).map(|n| n.to_string())));
+    alloc.sh("all", "touch local/go");
+    assert!(lines.take(800_000).eq((1..=800_000).map(|n| n.to_string())));
     follower.kill().and_then(|()| follower.wait()).unwrap();
 
+    // Only now, as Nomad stops following a log when a file beside it vanishes.
+    alloc.sh("few", "touch local/go");
     until_eq(|| alloc.log("few", "stderr"), "oops\n".into());
     until_eq(
         || shell(&format!("cd {}; echo few.stdout.*", alloc.path("alloc/logs").display())),

@@ -77,6 +77,12 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
     cluster.stop_job("doomed");
     let live = cluster.run("live", &[Task::signalled("t").consul_default().lasting()]);
     live.await_state("t", "running");
+    // Nomad may have replaced the lost allocations before their job was stopped.
+    until(|| {
+        let placed = cluster.nomad("GET", "job/doomed/allocations", Json::Null);
+        items(&placed).all(|alloc| !["pending", "running"].contains(&&*string(&alloc["ClientStatus"])))
+    });
+    until_eq(|| consul.our_tokens().len(), orphans.len() + 1);
     let description = consul.get(&format!("acl/token/{}", orphans.first().unwrap()))["Description"].clone();
     consul.must("PUT", "acl/token", json!({"Description": description}));
     let all = items(&consul.get("acl/tokens")).count();

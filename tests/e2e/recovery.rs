@@ -17,6 +17,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
     let victim = cluster.run("victim", &[Task::signalled("t").lasting()]);
     victim.await_state("t", "running");
+    victim.await_lines("t", 1);
     let pids = || {
         Vec::from_iter(
             allocs
@@ -40,6 +41,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     ];
     for (round, upheaval) in upheavals.into_iter().enumerate() {
         let (plugin, old) = (cluster.plugin_pid(), victim.token("t"));
+        let stamps = Vec::from_iter(allocs.iter().map(|alloc| alloc.stamp("t")));
         let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").lasting()])]);
         // Nomad itself fails an allocation that arrives just as the plugin exits, and places another.
         let reschedule = "attempts = 3\ndelay = \"5s\"\ninterval = \"1h\"\nunlimited";
@@ -68,10 +70,13 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         until_eq(|| items(&placed).map(starts).sum(), 1);
         assert_eq!(cluster.consul.owner(&victim.next_token("t", &old)), "t");
         until_eq(|| victim.notices("t"), round + 1);
-        // An exec gets through only once Nomad has recovered the task, and so has overwritten its file.
+        // An exec gets through only once Nomad has recovered the task.
         allocs.iter().for_each(|alloc| {
             until(|| alloc.count_events("t", "Terminated") == 0 && alloc.runs_commands("t"))
         });
+        // A restarted agent writes its own token over that of each task that it logs in too.
+        let rewritten = || Vec::from_iter((0..20).filter(|&n| allocs[n].stamp("t") != stamps[n]));
+        until_eq(rewritten, if round < 3 { vec![] } else { (10..20).collect() });
         until_eq(|| (pids(), tokens()), before.clone());
     }
     for alloc in &allocs {
@@ -122,6 +127,7 @@ fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     let cluster = setup.start();
     let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").lasting()]);
     told.await_state("t", "running");
+    told.await_lines("t", 1);
     // The splay is random, and may be over before the plugin is caught.
     let (plugin, notices, token) = until_some(|| {
         let (notices, token) = (told.notices("t"), told.revoke("t"));
@@ -211,6 +217,7 @@ fn a_second_agent_is_refused_the_state_directory(setup: Setup) {
     let cluster = setup.start();
     let alloc = cluster.run("first", &[Task::signalled("t")]);
     alloc.await_state("t", "running");
+    until(|| shell(&format!("cat {}", cluster.path("keeper/tokens/*"))).contains(r#""stage":"running""#));
     let state = || shell(&format!("find {} -printf '%p %i %T@\\n'", cluster.path("keeper")));
     let before = state();
 

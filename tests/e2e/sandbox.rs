@@ -14,10 +14,12 @@ fn a_task_reaches_nothing_of_anothers(setup: Setup) {
         let alloc = cluster.run(job, &[task("t", user), task("sibling", user)]);
         let victims = [(&alloc, "sibling"), (&stranger, "t")];
         alloc.await_state("t", "running");
-        let mut paths =
-            Vec::from_iter(shell("ls /run/keeper-*.sock; find /run/c/keeper").lines().map(String::from));
+        alloc.await_lines("t", 1);
+        victims.iter().for_each(|(owner, name)| _ = owner.await_state(name, "running"));
+        let mut paths = Vec::from_iter(
+            shell("ls /run/keeper-*.sock; find /run/c/keeper -not -name '.*'").lines().map(String::from),
+        );
         for (owner, name) in victims {
-            owner.await_state(name, "running");
             let pid = shell(&format!("cat /proc/{0}/task/{0}/children", owner.supervisor(name)));
             let files = ["consul_token", "nomad_consul.jwt"]
                 .map(|file| owner.path(&format!("{name}/secrets/{file}")));
@@ -125,6 +127,11 @@ fn ordinary_programs_run_under_the_defaults(setup: Setup) {
     let volumes =
         ["rw", "ro"].map(|name| format!("host_volume {name:?} {{ path = \"/run/volume\" }}\n")).concat();
     shell("mkdir -m 777 /run/volume && echo kept > /run/volume/file && cp $CONSUL_BIN /run/volume/consul");
+    // A pinned mount namespace, as snapd has. The kernel pins only one that it numbered after ours, and it numbers by core.
+    shell(
+        "mkdir /run/volume/ns && cd /run/volume && mount --bind --make-private ns ns && touch ns/mnt
+        for core in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $core unshare --mount=ns/mnt true && exit; done; false",
+    );
     let cluster = setup.file("nomad.d/volumes.hcl", &format!("client {{\n{volumes}}}")).start();
 
     let python = "import socket, ssl, getpass; getpass.getuser(); open('/etc/resolv.conf'); socket.getaddrinfo('localhost', 1); \
@@ -263,6 +270,7 @@ fn exec_carries_terminals_and_bulk_and_leaves_nothing(setup: Setup) {
     let cluster = setup.file("nomad.d/trace.hcl", "").start();
     let alloc = cluster.run("shell", &[Task::listener("t").consul("splay = \"0s\"").lasting()]);
     alloc.await_state("t", "running");
+    alloc.await_lines("t", 1);
     let token = alloc.revoke("t");
     alloc.await_lines("t", 2);
     assert_eq!(alloc.sh("t", "echo $CONSUL_HTTP_TOKEN"), token);

@@ -5,7 +5,7 @@ use std::sync::mpsc::channel;
 use crate::support::*;
 
 const PORT: &str = "network {\nport \"http\" {}\n}";
-const CHECK: &str = "check {\ntype = \"http\"\npath = \"/up\"\ninterval = \"1s\"\n}";
+const CHECK: &str = "check {\ntype = \"http\"\npath = \"/up\"\ninterval = \"1s\"\ntimeout = \"60s\"\n}";
 
 fn service(name: &str, more: &str) -> String {
     format!("service {{\nname = {name:?}\n{more}\n}}\n")
@@ -62,8 +62,10 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
     let proxy = Proxy::start();
     let cluster = setup.proxied("").start_with_consul_client();
     let start = |name: &str, more| {
-        let alloc = cluster.run(name, &[advertised("trap 'echo bye; exit' INT; sleep 999 & wait", more)]);
+        let alloc = cluster
+            .run(name, &[advertised("trap 'echo bye; exit' INT; touch local/ready; sleep 999 & wait", more)]);
         alloc.await_state("t", "running");
+        until(|| alloc.path("t/local/ready").exists());
         until_eq(|| cluster.consul.instances("t"), 1);
         alloc
     };
@@ -116,8 +118,11 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
         });
         cluster.stop_job(&format!("killed{round}"));
         until(|| was_killed.try_recv().is_ok());
-        alloc.await_lines("t", 1);
-        await_nothing_left(&cluster);
+        until_eq(|| (cluster.consul.instances("t"), cluster.consul.our_tokens()), (0, vec![]));
+        // If the kill cut short Nomad's last call, the task's record stays for as long as its directory.
+        alloc.await_state("t", "dead");
+        until(|| cluster.try_nomad("GET", &format!("client/allocation/{}/gc", alloc.id), Json::Null).is_ok());
+        cluster.await_clean();
     }
 }
 

@@ -33,6 +33,8 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
         (awaited[victim], revocations[victim]) = (Some(old), revocations[victim] + 1);
 
         passers.push(cluster.run(&format!("passer{rounds}"), &[Task::listener("t").lasting()]));
+        // Nomad itself fails an allocation that reaches the client just as the plugin exits.
+        until(|| passers[rounds - 1].path("").exists());
         if let Some(done) = passers.len().checked_sub(3) {
             passers[done].await_lines("t", 1);
             cluster.stop_job(&format!("passer{}", done + 1));

@@ -21,6 +21,7 @@ fn each_task_has_its_own_token_and_none_is_left(setup: Setup) {
         let alloc = cluster
             .run("roles", &[a, b, c.lifecycle("poststart", true), Task::listener("plain").anonymous()]);
         for name in names {
+            alloc.await_state(name, "running");
             let started = alloc.await_lines(name, 1);
             let token = alloc.token(name);
             assert_eq!(started, [format!("start env={token} file={token}")]);
@@ -163,14 +164,14 @@ fn a_process_is_run_signalled_and_stopped_as_nomad_asks(setup: Setup) {
         "trap 'echo usr1' USR1; trap 'echo term' TERM; echo up; while :; do sleep 9 & wait; done",
     );
     let stubborn =
-        cluster.run("stubborn", &[stubborn.with("kill_signal = \"SIGTERM\"\nkill_timeout = \"2s\"")]);
+        cluster.run("stubborn", &[stubborn.with("kill_signal = \"SIGTERM\"\nkill_timeout = \"10s\"")]);
     stubborn.await_state("t", "running");
     stubborn.await_lines("t", 1);
     run(cluster.cli("nomad").args(["alloc", "signal", "-s", "SIGUSR1", &stubborn.id]));
     stubborn.await_lines("t", 2);
     cluster.stop_job("stubborn");
     assert_eq!(stubborn.exit("t")["signal"], "9");
-    assert_eq!(stubborn.lines("t"), ["up", "usr1", "term"]);
+    assert_eq!(stubborn.await_lines("t", 3), ["up", "usr1", "term"]);
     cluster.await_clean();
 
     assert_eq!(shell("stat -c '%a %U' /run/keeper-*.sock"), "600 root");

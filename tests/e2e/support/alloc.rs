@@ -54,9 +54,10 @@ impl Alloc<'_> {
     /// Waits for at least this many lines.
     #[track_caller]
     pub fn await_lines(&self, task: &str, count: usize) -> Vec<String> {
-        let seen = || (self.lines(task), self.log(task, "stderr"), self.state(task));
-        let (lines, errors, state) =
-            watch(seen, |(lines, _, state)| lines.len() >= count || state["Failed"] == true);
+        // The state first: once that shows a failure, the log is whole.
+        let seen = || (self.state(task), self.lines(task), self.log(task, "stderr"));
+        let (state, lines, errors) =
+            watch(seen, |(state, lines, _)| lines.len() >= count || state["Failed"] == true);
         assert!(lines.len() >= count, "{task} failed: {errors} {:#?}", state["Events"]);
         lines
     }

@@ -187,7 +187,10 @@ impl Cluster {
 
     /// Returns when its successor is at work.
     pub fn kill_plugin(&self) {
-        let old = self.freeze_plugin();
+        self.kill_plugin_now(self.freeze_plugin());
+    }
+
+    pub fn kill_plugin_now(&self, old: u32) {
         kill("KILL", old);
         until(|| self.plugin_pid() != old && !self.status().is_null());
     }
