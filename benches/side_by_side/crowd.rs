@@ -155,8 +155,10 @@ pub fn short_lives(cluster: &Cluster) {
         sleep(QUIET);
         let count = |what: &str| shell(&format!("find {what} -mindepth 1 | wc -l"));
         let (descriptors, files) = (count(&format!("/proc/{plugin}/fd")), count(&cluster.path("keeper")));
-        format!("{:.1} MiB, {descriptors} descriptors, {files} entries in state_dir", memory(&[plugin]))
+        let (all, heap) = (memory(&[plugin]), heap(&[plugin]));
+        format!("{all:.1} MiB, {heap:.1} of it heap, {descriptors} descriptors, {files} entries in state_dir")
     };
     state("The plugin after 100 short tasks", &after(1));
-    state("The plugin after 2,000 more", &after(20));
+    state("The plugin after 1,000", &after(9));
+    state("The plugin after 3,000", &after(20));
 }

@@ -43,11 +43,20 @@ pub fn millis(work: impl FnOnce()) -> f64 {
 
 /// Proportional set size, in MiB.
 pub fn memory(pids: &[u32]) -> f64 {
+    mebibytes(pids, "Pss:")
+}
+
+/// The part of that which is not the binary's own pages.
+pub fn heap(pids: &[u32]) -> f64 {
+    mebibytes(pids, "Pss_Anon:")
+}
+
+fn mebibytes(pids: &[u32], field: &str) -> f64 {
     let kib = |pid| {
         let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
         rollup
             .lines()
-            .find_map(|line| line.strip_prefix("Pss:")?.trim_end_matches("kB").trim().parse::<f64>().ok())
+            .find_map(|line| line.strip_prefix(field)?.trim_end_matches("kB").trim().parse::<f64>().ok())
             .unwrap()
     };
     pids.iter().map(kib).sum::<f64>() / 1024.0
