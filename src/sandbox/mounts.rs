@@ -51,7 +51,7 @@ impl Blank {
 /// The caller has a PID namespace of its own.
 pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
     if view.has_extra_grants {
-        // A copy of the host's mounts lacks the pinned namespaces, such as snapd's in /run, which could not be moved.
+        // A pinned mount namespace, such as snapd's in /run, cannot be moved, and this copy leaves it out.
         unshare(CloneFlags::CLONE_NEWNS)?;
     }
     // The sources first, while the host's files can be reached.
