@@ -13,8 +13,9 @@ fn limits_hold(setup: Setup) {
         Task::script("t", script).anonymous().with(&format!("resources {{\n{resources}\n}}"))
     };
     let tasks = [
-        task("exec tail /dev/zero", "memory = 32"),
-        task("kill -9 $$", "memory = 32"),
+        // On an emulated core, these two must outweigh the busy one to finish in time.
+        task("exec tail /dev/zero", "cpu = 10000\nmemory = 32"),
+        task("kill -9 $$", "cpu = 10000\nmemory = 32"),
         task(
             "held=$(yes | head -c 12000000); echo up; while :; do :; done",
             "cpu = 500\nmemory = 10\nmemory_max = 100",
