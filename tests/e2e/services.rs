@@ -118,6 +118,7 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
         });
         cluster.stop_job(&format!("killed{round}"));
         until(|| was_killed.try_recv().is_ok());
+        alloc.await_lines("t", 1);
         until_eq(|| (cluster.consul.instances("t"), cluster.consul.our_tokens()), (0, vec![]));
         // If the kill cut short Nomad's last call, the task's record stays for as long as its directory.
         alloc.await_state("t", "dead");
