@@ -45,7 +45,7 @@ impl Fault {
     }
 
     /// Whether trying again can help with nobody changing anything.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         use Cause::*;
         matches!(self.cause, Unreachable | RateLimited | Jwt | Jwks | Clock | Unconfirmed | Node)
     }

@@ -27,9 +27,9 @@ pub struct Pem {
 }
 
 #[derive(Clone, Debug)]
-pub struct Endpoint {
+pub struct Address {
     /// For messages.
-    pub address: String,
+    pub text: String,
     base: Url,
     route: Route,
     tls: Tls,
@@ -43,7 +43,7 @@ enum Route {
     Host(String),
 }
 
-impl Endpoint {
+impl Address {
     /// `use_tls` applies to `host:port` and, as in Consul's client, to `http://` too.
     pub fn new(address: &str, default_port: u16, use_tls: bool, tls: Tls) -> Result<Self> {
         let address = address.trim();
@@ -85,7 +85,7 @@ impl Endpoint {
                 "tls_server_name must be a DNS name; to match an IP address, remove it"
             );
         }
-        Ok(Self { address: address.to_owned(), base, route, tls })
+        Ok(Self { text: address.to_owned(), base, route, tls })
     }
 
     /// Each segment is escaped, so a user's text cannot add to the path.
@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     fn url(address: &str, use_tls: bool) -> Result<String> {
-        Ok(Endpoint::new(address, 8500, use_tls, Tls::default())?.url(&["x"]).into())
+        Ok(Address::new(address, 8500, use_tls, Tls::default())?.url(&["x"]).into())
     }
 
     #[test]
@@ -198,7 +198,7 @@ mod tests {
 
         #[test]
         fn a_segment_stays_one_segment(text in r"a[/?#%\\. a-z]{0,12}") {
-            let url = Endpoint::new("consul", 1, false, Tls::default()).unwrap().url(&[&text]);
+            let url = Address::new("consul", 1, false, Tls::default()).unwrap().url(&[&text]);
             prop_assert_eq!((url.path_segments().unwrap().count(), url.query(), url.fragment()), (2, None, None));
         }
     }

@@ -20,9 +20,9 @@ mod metrics;
 mod nomad;
 mod sandbox;
 mod secret;
-mod secrets;
 mod state;
 mod task;
+mod task_dir;
 mod time;
 mod word;
 

@@ -18,7 +18,7 @@ const QUIET: Duration = Duration::from_secs(120);
 /// Prints the time of each SIGHUP.
 fn stopwatch() -> Task {
     let script = "trap 'echo $EPOCHREALTIME' HUP; trap exit INT; while :; do sleep 9999 & wait $!; done";
-    Task::program("t", "/bin/bash", &["-c", script]).on_hup("").lasting()
+    Task::program("t", "/bin/bash", &["-c", script]).on_hup("").jwt_ttl("1h")
 }
 
 /// Deletes these tasks' tokens, one straight after the other, and gives the milliseconds until each is signalled.
@@ -148,7 +148,7 @@ pub fn short_lives(cluster: &Cluster) {
     let plugin = cluster.plugin_pid();
     let after = |waves| {
         for _ in 0..waves {
-            launch(cluster, 100, Task::program("t", "/bin/true", &[]).lasting());
+            launch(cluster, 100, Task::program("t", "/bin/true", &[]).jwt_ttl("1h"));
             clear(cluster);
         }
         // Parked queries and idle connections run out.

@@ -9,7 +9,7 @@ use crate::{DRIVER_LOGS, clear, configure};
 const COLLECTORS: [(&str, &str); 2] = [("Nomad's logs", ""), ("driver logs", DRIVER_LOGS)];
 
 fn on(side: usize, task: Task) -> Task {
-    if side == 0 { task.driver("raw_exec").consul_default().lasting() } else { task.lasting() }
+    if side == 0 { task.driver("raw_exec").consul_default().jwt_ttl("1h") } else { task.jwt_ttl("1h") }
 }
 
 fn sleeper(side: usize) -> Task {

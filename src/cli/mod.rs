@@ -49,7 +49,7 @@ enum Command {
     /// Check this node and Consul, and with them an allocation or a job file, and say what to fix
     Doctor {
         #[command(flatten)]
-        patient: doctor::Patient,
+        args: doctor::DoctorArgs,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -60,7 +60,7 @@ enum Command {
     /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables.
     Sweep {
         #[command(flatten)]
-        orders: sweep::Orders,
+        args: sweep::SweepArgs,
         #[command(flatten)]
         format: Format,
     },
@@ -100,8 +100,8 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
         Command::Rotate { alloc, task, node, format } => {
             status::rotate(&node.state_dir, alloc, task, format).await?
         }
-        Command::Doctor { patient, node, format } => doctor::doctor(&node.state_dir, patient, format).await?,
-        Command::Sweep { orders, format } => sweep::sweep(orders, format).await?,
+        Command::Doctor { args, node, format } => doctor::doctor(&node.state_dir, args, format).await?,
+        Command::Sweep { args, format } => sweep::sweep(args, format).await?,
         Command::Install { plugin_dir, node } => {
             install::install(&plugin_dir, node.state_dir).await.map(|()| true)?
         }

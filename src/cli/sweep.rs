@@ -14,7 +14,7 @@ use crate::consul::{Consul, Owner, Scope};
 use crate::nomad::{Allocation, Nomad};
 
 #[derive(clap::Args)]
-pub struct Orders {
+pub struct SweepArgs {
     /// Delete them; without this they are only listed
     #[arg(long)]
     yes: bool,
@@ -58,8 +58,8 @@ struct Outcome {
     errors: Vec<String>,
 }
 
-pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
-    let forgotten: Vec<_> = orders.node.iter().map(|id| id.trim().to_lowercase()).collect();
+pub async fn sweep(args: SweepArgs, format: Format) -> Result<bool> {
+    let forgotten: Vec<_> = args.node.iter().map(|id| id.trim().to_lowercase()).collect();
     ensure!(forgotten.iter().all(|id| id.len() >= 8), "give --node at least 8 characters of the ID");
     let operator = operator_token()?
         .context("set CONSUL_HTTP_TOKEN to a token with acl:read, or acl:write for --yes")?;
@@ -75,7 +75,7 @@ pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
             Owner::from_description(&token.description)?,
             Timestamp::now().duration_since(token.create_time),
         );
-        (token.auth_method.is_some() && age >= orders.min_age).then(|| Orphan {
+        (token.auth_method.is_some() && age >= args.min_age).then(|| Orphan {
             accessor: token.accessor,
             owner,
             age_seconds: age.unsigned_abs().as_secs(),
@@ -84,12 +84,12 @@ pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
         })
     });
     let found =
-        without_the_living(ours.collect(), &forgotten, Timestamp::now().checked_sub(orders.min_age)?).await;
+        without_the_living(ours.collect(), &forgotten, Timestamp::now().checked_sub(args.min_age)?).await;
     progress("");
     let mut outcome = found.context("nothing was deleted")?;
 
     let total = outcome.tokens.len();
-    for (done, token) in outcome.tokens.iter_mut().enumerate().filter(|_| orders.yes) {
+    for (done, token) in outcome.tokens.iter_mut().enumerate().filter(|_| args.yes) {
         progress(&format!("Deleting {} of {total}...", done + 1));
         match agent
             .operate::<bool>(
@@ -108,7 +108,7 @@ pub async fn sweep(orders: Orders, format: Format) -> Result<bool> {
     if format.json {
         print_json(&outcome)?
     } else {
-        show(&outcome, orders.yes)
+        show(&outcome, args.yes)
     }
     Ok(outcome.errors.is_empty())
 }

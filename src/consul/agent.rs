@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 use super::refusal::{self, Refusal};
 use super::{Home, Login, Meta, Requester, Scope, Token};
 use crate::fault::{Cause, Fault};
-use crate::http::{Endpoint, Pem, basic_auth};
+use crate::http::{Address, Pem, basic_auth};
 use crate::secret::Secret;
 
 const LOGINS: usize = 4;
@@ -31,7 +31,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Agent {
-    pub endpoint: Endpoint,
+    pub address: Address,
     home: Home,
     basic_auth: Option<Secret>,
     scope: Scope,
@@ -108,9 +108,9 @@ struct TokenReply {
 }
 
 impl Agent {
-    pub(super) fn new(endpoint: Endpoint, home: Home, basic_auth: Option<Secret>, scope: Scope) -> Self {
+    pub(super) fn new(address: Address, home: Home, basic_auth: Option<Secret>, scope: Scope) -> Self {
         Self {
-            endpoint,
+            address,
             home,
             basic_auth,
             scope,
@@ -254,7 +254,7 @@ impl Agent {
     ) -> Result<RequestBuilder, Fault> {
         let client =
             self.client(lane).map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
-        let mut request = client.request(method, self.endpoint.url(path)).timeout(CALL_TIMEOUT);
+        let mut request = client.request(method, self.address.url(path)).timeout(CALL_TIMEOUT);
         if let Some(token) = token {
             let header = HeaderValue::from_str(token.expose());
             let mut header =
@@ -296,19 +296,19 @@ impl Agent {
         };
         exchange.await.map_err(|error| {
             self.forget_outdated_clients();
-            refusal::unreachable(&self.endpoint.address, error)
+            refusal::unreachable(&self.address.text, error)
         })
     }
 
     fn client(&self, lane: Lane) -> anyhow::Result<Client> {
         let Clients { pem, by_lane } = &mut *self.clients.lock();
         if by_lane.is_empty() {
-            *pem = self.endpoint.read_pem()?;
+            *pem = self.address.read_pem()?;
         }
         let client = match by_lane.entry(lane) {
             Entry::Occupied(built) => built.into_mut(),
             Entry::Vacant(vacant) => {
-                let builder = self.endpoint.client(pem)?;
+                let builder = self.address.client(pem)?;
                 vacant.insert(
                     if lane == Lane::Shared { builder } else { builder.http2_prior_knowledge() }.build()?,
                 )
@@ -320,7 +320,7 @@ impl Agent {
     /// Certificates get renewed on disk, and a failed handshake is how we find out.
     fn forget_outdated_clients(&self) {
         let mut clients = self.clients.lock();
-        if self.endpoint.read_pem().is_ok_and(|pem| pem != clients.pem) {
+        if self.address.read_pem().is_ok_and(|pem| pem != clients.pem) {
             clients.by_lane.clear();
         }
     }

@@ -95,10 +95,10 @@ impl Consul {
     pub fn new(settings: Settings) -> Self {
         let Settings { local, primary, auth_method, primary_auth_method, basic_auth, scope } = settings;
         let watcher =
-            |home, endpoint| Watcher::new(Agent::new(endpoint, home, basic_auth.clone(), scope.clone()));
+            |home, address| Watcher::new(Agent::new(address, home, basic_auth.clone(), scope.clone()));
         Self {
             local: watcher(Home::Local, local),
-            primary: primary.map(|endpoint| watcher(Home::Primary, endpoint)),
+            primary: primary.map(|address| watcher(Home::Primary, address)),
             auth_method,
             primary_auth_method,
         }

@@ -103,7 +103,7 @@ impl Agent {
 /// Every service has been tried. A fault that may pass wins, since it calls for another attempt soon.
 fn worst(results: Vec<Result<(), Fault>>) -> Result<(), Fault> {
     let faults: Vec<Fault> = results.into_iter().filter_map(Result::err).collect();
-    match faults.iter().find(|fault| fault.may_pass()) {
+    match faults.iter().find(|fault| fault.is_transient()) {
         Some(passing) => Err(passing.clone()),
         None if faults.is_empty() => Ok(()),
         None => {

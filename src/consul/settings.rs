@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use super::Scope;
 use crate::config::{ConsulOptions, Name};
 use crate::env::flag;
-use crate::http::{Endpoint, Tls};
+use crate::http::{Address, Tls};
 use crate::secret::Secret;
 
 pub struct Settings {
-    pub local: Endpoint,
-    pub primary: Option<Endpoint>,
+    pub local: Address,
+    pub primary: Option<Address>,
     pub auth_method: String,
     pub primary_auth_method: Option<String>,
     pub basic_auth: Option<Secret>,
@@ -54,7 +54,7 @@ impl Settings {
     pub fn resolve(options: &ConsulOptions, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let options = complete(options, variable)?;
         let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
-        let endpoint = |address: &str, server_name, use_tls| {
+        let parse = |address: &str, server_name, use_tls| {
             let ConsulOptions { ca_file, ca_path, cert_file, key_file, verify_ssl, .. } = options.clone();
             let tls = Tls {
                 ca_file,
@@ -64,17 +64,17 @@ impl Settings {
                 server_name,
                 skip_verify: verify_ssl == Some(false),
             };
-            Endpoint::new(address, 8500, use_tls, tls)
+            Address::new(address, 8500, use_tls, tls)
         };
         let (address, ssl) = (options.address.as_deref().unwrap_or_default(), options.ssl == Some(true));
         let primary = options.primary.as_ref().map(|primary| {
             // With no scheme of its own, the way to the primary is as well protected as the local one.
             let use_tls = !primary.address.contains("://")
                 && (ssl || address.trim().to_lowercase().starts_with("https:"));
-            endpoint(&primary.address, text(&primary.tls_server_name), use_tls).context("consul: primary")
+            parse(&primary.address, text(&primary.tls_server_name), use_tls).context("consul: primary")
         });
         Ok(Self {
-            local: endpoint(address, text(&options.tls_server_name), ssl).context("consul")?,
+            local: parse(address, text(&options.tls_server_name), ssl).context("consul")?,
             primary: primary.transpose()?,
             auth_method: options.auth_method.to_string(),
             primary_auth_method: options.primary.as_ref().and_then(|primary| text(&primary.auth_method)),

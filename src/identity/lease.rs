@@ -196,7 +196,7 @@ impl<H: Holder> Lease<H> {
             agent
                 .register(token, services)
                 .await
-                .or_else(|fault| if fault.may_pass() { Err(fault) } else { Ok(()) })?;
+                .or_else(|fault| if fault.is_transient() { Err(fault) } else { Ok(()) })?;
         }
         let deregistered = agent.deregister(token, services).await;
         if consul.is_alive(token).await? { deregistered.map(|()| true) } else { Ok(false) }

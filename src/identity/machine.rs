@@ -387,7 +387,7 @@ impl Machine {
             Action::Logout(token) => self.ledger.retiring.sort_by_key(|old| old.held.token == *token),
             _ => {}
         }
-        let is_refusal = !fault.may_pass() || fault.cause == Cause::Jwt;
+        let is_refusal = !fault.is_transient() || fault.cause == Cause::Jwt;
         if self.ledger.stage >= Stage::Stopping && self.ledger.advertised && area.is_some() && is_refusal {
             self.cleanup_refusals += 1;
             if self.cleanup_refusals >= CLEANUP_REFUSALS {

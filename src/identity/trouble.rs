@@ -37,21 +37,21 @@ impl Trouble {
 
     /// The most telling fault: one that needs a fix comes before one that may pass.
     pub fn worst(&self) -> Option<&Fault> {
-        self.faults.values().min_by_key(|fault| fault.may_pass())
+        self.faults.values().min_by_key(|fault| fault.is_transient())
     }
 
     pub fn is_lasting(&self, area: Area) -> bool {
-        self.faults.get(&area).is_some_and(|fault| !fault.may_pass())
+        self.faults.get(&area).is_some_and(|fault| !fault.is_transient())
     }
 
     /// One report for a spell of trouble, and one more for each fault in it that will not pass.
     pub fn raise(&mut self, area: Area, fault: Fault, failures: u32) -> Option<Report> {
-        let is_news = match fault.may_pass() {
+        let is_news = match fault.is_transient() {
             true => self.reported.is_empty() && failures >= Self::FAILURES_WORTH_REPORTING,
             false => self.reported.get(&area) != Some(&true),
         };
         if is_news {
-            self.reported.insert(area, !fault.may_pass());
+            self.reported.insert(area, !fault.is_transient());
         }
         self.faults.insert(area, fault.clone());
         is_news.then_some(Report::Degraded(fault))

@@ -14,10 +14,10 @@ use serde_json::Value as Json;
 pub use job::{Group, Job, Service, Task};
 
 use crate::env::{flag, variable};
-use crate::http::{Endpoint, Tls, basic_auth};
+use crate::http::{Address, Tls, basic_auth};
 
 pub struct Nomad {
-    endpoint: Endpoint,
+    address: Address,
     client: Client,
 }
 
@@ -71,13 +71,13 @@ impl Nomad {
         };
         let address = variable("NOMAD_ADDR").unwrap_or("127.0.0.1:4646".into());
         let use_tls = !address.contains("://") && (tls.ca_file.is_some() || tls.ca_path.is_some());
-        let endpoint = Endpoint::new(&address, 4646, use_tls, tls).context("NOMAD_ADDR")?;
-        let client = endpoint.client(&endpoint.read_pem()?)?.timeout(Duration::from_secs(60)).build()?;
-        Ok(Self { endpoint, client })
+        let address = Address::new(&address, 4646, use_tls, tls).context("NOMAD_ADDR")?;
+        let client = address.client(&address.read_pem()?)?.timeout(Duration::from_secs(60)).build()?;
+        Ok(Self { address, client })
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
-        let mut request = self.client.get(self.endpoint.url(path)).query(query);
+        let mut request = self.client.get(self.address.url(path)).query(query);
         request = request.query(&[("region", variable("NOMAD_REGION"))]);
         if let Some(token) = variable("NOMAD_TOKEN") {
             request = request.header("X-Nomad-Token", token);
@@ -85,7 +85,7 @@ impl Nomad {
         if let Some(auth) = variable("NOMAD_HTTP_AUTH") {
             request = basic_auth(request, &auth);
         }
-        let address = &self.endpoint.address;
+        let address = &self.address.text;
         let reply = request.send().await.map_err(|error| {
             let detail = anyhow::Error::from(error).root_cause().to_string();
             anyhow::anyhow!("cannot reach Nomad at {address}: start it, or set NOMAD_ADDR ({detail})")

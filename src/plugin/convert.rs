@@ -12,9 +12,9 @@ use super::wire::{google, structs};
 use crate::config::{self, Field, Shape, Value};
 use crate::consul::Owner;
 use crate::sandbox::{Dns, Limits, Volume};
-use crate::secrets::TaskDir;
 use crate::supervisor::Exit;
 use crate::task::{Port, Spec, StartError};
+use crate::task_dir::TaskDir;
 
 /// Defaults and required options are left to our own decoding, which gives better messages.
 pub fn schema<T: Value>() -> hclspec::Spec {

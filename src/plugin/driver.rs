@@ -12,7 +12,7 @@ use super::wire::driver::*;
 use super::{Service, convert, exec, fingerprint, stats};
 use crate::config::{LogCollection, Signal, TaskOptions};
 use crate::sandbox::Isolation;
-use crate::supervisor::{Ending, Exit};
+use crate::supervisor::{Exit, KillPolicy};
 use crate::task::{Node, StartError, Task};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -130,7 +130,7 @@ impl Driver for Service {
         let StopTaskRequest { task_id, timeout, signal } = request.into_inner();
         // Any error, even for an unknown task or signal, makes Nomad try again for minutes.
         if let Ok(task) = self.task(&task_id) {
-            let ending = Ending {
+            let ending = KillPolicy {
                 signal: signal.parse().unwrap_or(Signal::INTERRUPT),
                 timeout: convert::duration(timeout),
             };

@@ -14,8 +14,8 @@ mod view;
 
 pub use cgroup::{Cgroup, Limits};
 pub use meter::{Meter, Usage};
-pub use mounts::Blank;
-pub use plan::{Isolation, Plan, Wishes};
+pub use mounts::EmptyMountNs;
+pub use plan::{Isolation, Plan, SandboxRequest};
 pub use recipe::Sandbox;
 pub use user::{User, Users};
 pub use view::{Dns, Volume};

@@ -33,9 +33,9 @@ const INERT: Attributes = Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_
 
 /// A mount namespace with nothing in it. Each task's is a copy of this one, since the host's has two
 /// mounts for every task, and copying those would make each start slower than the last.
-pub struct Blank(pub OwnedFd);
+pub struct EmptyMountNs(pub OwnedFd);
 
-impl Blank {
+impl EmptyMountNs {
     pub fn new() -> Result<Self> {
         let make = || -> Result<Self> {
             unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
@@ -49,7 +49,7 @@ impl Blank {
 }
 
 /// The caller has a PID namespace of its own.
-pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
+pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<()> {
     if view.has_extra_grants {
         // A pinned mount namespace, such as snapd's in /run, cannot be moved, and this copy leaves it out.
         unshare(CloneFlags::CLONE_NEWNS)?;
@@ -80,7 +80,7 @@ pub(super) fn enter_new_root(view: &View, Blank(blank): Blank) -> Result<()> {
     // As under Nomad's own drivers, `alloc/` can be named from the task's directory.
     let _ = rustix::fs::symlinkat("../alloc", &task_dir, "alloc");
 
-    setns(blank, CloneFlags::CLONE_NEWNS)
+    setns(empty_ns, CloneFlags::CLONE_NEWNS)
         .context("cannot enter a mount namespace; the agent needs CAP_SYS_CHROOT")?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     replace_root()?;

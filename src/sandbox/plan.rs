@@ -64,7 +64,7 @@ impl Isolation {
 }
 
 /// What a job and Nomad ask for.
-pub struct Wishes<'a> {
+pub struct SandboxRequest<'a> {
     pub options: &'a TaskOptions,
     pub task_dir: &'a Path,
     pub user: User,
@@ -89,8 +89,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(wishes: Wishes, grants: &PluginOptions, state_dir: &Path) -> Result<Self> {
-        let (isolation, options) = (Isolation::of(grants), wishes.options);
+    pub fn new(request: SandboxRequest, grants: &PluginOptions, state_dir: &Path) -> Result<Self> {
+        let (isolation, options) = (Isolation::of(grants), request.options);
         isolation.check()?;
         ensure!(
             isolation != Isolation::Full || !options.wants_host_namespace(),
@@ -98,12 +98,12 @@ impl Plan {
              sandbox = false"
         );
         ensure!(
-            isolation != Isolation::Full || wishes.cgroup.is_some(),
+            isolation != Isolation::Full || request.cgroup.is_some(),
             "Nomad made no cgroup for this task, so its limits would not hold: give the agent all cgroup controllers, or \
              set the plugin's sandbox = false"
         );
-        let view = View::new(isolation, &wishes, grants, state_dir)?;
-        let home = if isolation == Isolation::Full { Path::new(TASK_DIR) } else { wishes.task_dir };
+        let view = View::new(isolation, &request, grants, state_dir)?;
+        let home = if isolation == Isolation::Full { Path::new(TASK_DIR) } else { request.task_dir };
         Ok(Self {
             isolation,
             view,
@@ -111,9 +111,9 @@ impl Plan {
             work_dir: options.work_dir.clone().unwrap_or_else(|| ".".into()),
             capabilities: capabilities(options, &grants.allow_caps)?.bits(),
             oom_score_adj: options.oom_score_adj,
-            user: wishes.user,
-            cgroup: wishes.cgroup,
-            network: wishes.network,
+            user: request.user,
+            cgroup: request.cgroup,
+            network: request.network,
         })
     }
 }

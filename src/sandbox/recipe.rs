@@ -13,7 +13,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::meter::Counters;
 use super::plan::{Isolation, Plan};
-use super::{Blank, Cgroup, User, landlock as rules, mounts};
+use super::{Cgroup, EmptyMountNs, User, landlock as rules, mounts};
 
 pub struct Sandbox {
     pub user: User,
@@ -37,7 +37,7 @@ impl Sandbox {
     }
 
     /// `blank` is looked at only for [`Isolation::Full`].
-    pub fn enter(plan: Plan, blank: Blank) -> Result<Self> {
+    pub fn enter(plan: Plan, empty_ns: EmptyMountNs) -> Result<Self> {
         // Host files first, while they can be reached.
         let join =
             |path| File::options().write(true).open(&path).with_context(|| format!("cannot join {path:?}"));
@@ -51,7 +51,7 @@ impl Sandbox {
         }
         if plan.isolation == Isolation::Full {
             unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
-            mounts::enter_new_root(&plan.view, blank)?;
+            mounts::enter_new_root(&plan.view, empty_ns)?;
         }
         std::env::set_current_dir(&plan.home)?;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Isolation, Wishes};
+use super::plan::{Isolation, SandboxRequest};
 use crate::config::{Access, PluginOptions, Unveil};
 
 /// Where a task with a root of its own finds its directory. `/local` and `/secrets` link into it.
@@ -70,16 +70,16 @@ impl Grant {
 impl View {
     pub fn new(
         isolation: Isolation,
-        wishes: &Wishes,
+        request: &SandboxRequest,
         operator: &PluginOptions,
         state_dir: &Path,
     ) -> Result<Self> {
-        let mut view = Self { task_dir: wishes.task_dir.into(), ..Self::default() };
+        let mut view = Self { task_dir: request.task_dir.into(), ..Self::default() };
         if isolation == Isolation::Off {
             return Ok(view);
         }
         if isolation == Isolation::Full {
-            view.generate_files(wishes)?;
+            view.generate_files(request)?;
         }
         view.grants.extend(DEVICES.map(|path| Grant::in_place(path, DEVICE)));
         if operator.unveil_defaults {
@@ -90,9 +90,9 @@ impl View {
         });
 
         let defaults = view.grants.len();
-        let hidden = hidden_dirs(wishes.task_dir, state_dir);
+        let hidden = hidden_dirs(request.task_dir, state_dir);
         let asked = operator.unveil_paths.iter().map(|one| (one, true));
-        for (unveil, is_operators) in asked.chain(wishes.options.unveil.iter().map(|one| (one, false))) {
+        for (unveil, is_operators) in asked.chain(request.options.unveil.iter().map(|one| (one, false))) {
             if view.shows(unveil, isolation) {
                 continue;
             }
@@ -111,7 +111,7 @@ impl View {
             );
             view.grants.push(Grant { source, target: path.clone(), access: *access });
         }
-        for Volume { host_path, task_path, is_writable } in wishes.volumes {
+        for Volume { host_path, task_path, is_writable } in request.volumes {
             let source = host_path
                 .canonicalize()
                 .with_context(|| format!("the volume at {host_path:?} is missing"))?;
@@ -146,7 +146,7 @@ impl View {
         is_own || is_granted || path.starts_with("/proc") || self.files.iter().any(|(file, _)| file == path)
     }
 
-    fn generate_files(&mut self, Wishes { user, dns, .. }: &Wishes) -> Result<()> {
+    fn generate_files(&mut self, SandboxRequest { user, dns, .. }: &SandboxRequest) -> Result<()> {
         let host = |path| fs::read_to_string(path).unwrap_or_default();
         if let Some(dns) = dns {
             self.files.push(("/etc/resolv.conf".into(), dns.resolv_conf(&host("/etc/resolv.conf"))?));

@@ -87,7 +87,7 @@ impl Stream {
                     std::thread::sleep(Duration::from_millis(2));
                 }
             }
-            // If log_collection was changed under us, a logmon waits here with an old file open. Ending
+            // If log_collection was changed under us, a logmon waits here with an old file open. KillPolicy
             // its stream makes Nomad start a fresh one for the next run.
             Sink::Files { collector, fifo_name } => {
                 _ = collector.rotator.dir().open_fifo(fifo_name, OFlags::WRONLY)

@@ -2,17 +2,17 @@
 //!
 //! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input.
 //! As standard output it inherits the socket on which it answers [`Request`]s, and as standard error
-//! the [`Blank`] namespace. In a sandbox it is the first process of the task's PID namespace, so nothing
+//! the [`EmptyMountNs`] namespace. In a sandbox it is the first process of the task's PID namespace, so nothing
 //! of the task can survive it. Its last act is to record the [`Exit`].
 
 mod child;
 mod collector;
 mod family;
-mod life;
 mod logs;
 mod protocol;
 mod rotation;
 mod serve;
+mod stop_state;
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -27,10 +27,11 @@ use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpabl
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 pub use protocol::{
-    EXIT_FILE, Ending, Exit, Launch, Logs, Notice, Reply, Request, SOCKET, Variables, receive, send, socket,
+    EXIT_FILE, Exit, KillPolicy, Launch, Logs, Notice, Reply, Request, SOCKET, Variables, receive, send,
+    socket,
 };
 
-use crate::sandbox::{Blank, Sandbox};
+use crate::sandbox::{EmptyMountNs, Sandbox};
 use crate::state::Records;
 use crate::sys::SingleThreaded;
 
@@ -38,7 +39,7 @@ use crate::sys::SingleThreaded;
 pub const MODE: &str = "supervise";
 
 /// Starts a supervisor. `label` is for people who read `ps`.
-pub fn spawn(launch: &Launch, listener: OwnedFd, blank: Option<&Blank>, label: &str) -> Result<()> {
+pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>, label: &str) -> Result<()> {
     // Not a pipe: the launch is whole before the supervisor starts, even if we die now.
     let mut input = File::from(rustix::fs::memfd_create("launch", MemfdFlags::CLOEXEC)?);
     io::Write::write_all(&mut input, &serde_json::to_vec(launch)?)?;
@@ -47,9 +48,10 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, blank: Option<&Blank>, label: &
     let mut command = Command::new("/proc/self/exe");
     // With no `current_dir`, or a static build would copy the plugin's address space to start it.
     command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear();
-    let blank = blank.map(|blank| blank.0.try_clone()).transpose()?.map_or(Stdio::null(), Stdio::from);
+    let empty_ns =
+        empty_ns.map(|empty_ns| empty_ns.0.try_clone()).transpose()?.map_or(Stdio::null(), Stdio::from);
     // Nomad notices our death only when our pipes close, so no child may inherit them.
-    let status = command.stdin(input).stdout(listener).stderr(blank).status();
+    let status = command.stdin(input).stdout(listener).stderr(empty_ns).status();
     let status = status.context("cannot start a supervisor")?;
     ensure!(status.success(), "the supervisor ended at once, with {status}");
     Ok(())
@@ -61,11 +63,11 @@ pub fn run() -> Result<()> {
     let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
     let records = Records::open(&launch.run_dir)?;
     let listener = io::stdout().as_fd().try_clone_to_owned()?;
-    let blank = Blank(io::stderr().as_fd().try_clone_to_owned()?);
+    let empty_ns = EmptyMountNs(io::stderr().as_fd().try_clone_to_owned()?);
 
     let exit = match detach(alone, &launch) {
         Ok(false) => return Ok(()),
-        Ok(true) => serve::until_exit(alone, launch, blank, &listener),
+        Ok(true) => serve::until_exit(alone, launch, empty_ns, &listener),
         Err(error) => Err(error),
     };
     // The socket closes after this, which is how the plugin knows to look.

@@ -54,7 +54,7 @@ pub enum Request {
     /// Answered while the task runs, and again at its exit. The connection closes when the exit has been recorded.
     Watch,
     Signal(Signal),
-    Stop(Ending),
+    Stop(KillPolicy),
     /// Does nothing if the task already knows the token with this accessor.
     Notify {
         accessor: String,
@@ -72,7 +72,7 @@ pub enum Request {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Ending {
+pub struct KillPolicy {
     pub signal: Signal,
     /// After this, SIGKILL.
     pub timeout: Duration,
@@ -83,7 +83,7 @@ pub struct Ending {
 pub enum Notice {
     Signal(Signal),
     /// Answered when the new process runs.
-    Restart(Ending),
+    Restart(KillPolicy),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -13,11 +13,11 @@ use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use super::child::Spawner;
-use super::life::{Aim, Life};
 use super::logs::Stream;
-use super::{Ending, Exit, Launch, Notice, Reply, Request, Variables, family, receive, send};
+use super::stop_state::{Aim, StopState};
+use super::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, family, receive, send};
 use crate::config::Signal;
-use crate::sandbox::{Blank, Sandbox};
+use crate::sandbox::{EmptyMountNs, Sandbox};
 use crate::sys::SingleThreaded;
 use crate::time::Moment;
 
@@ -31,7 +31,7 @@ struct Supervisor {
     null: File,
     logs: [Stream; 2],
     main: Main,
-    life: Life,
+    life: StopState,
     clients: Vec<Client>,
 }
 
@@ -57,18 +57,31 @@ enum Awaits {
     ExitOf(Pid),
 }
 
-pub fn until_exit(alone: SingleThreaded, launch: Launch, blank: Blank, listener: &OwnedFd) -> Result<Exit> {
+pub fn until_exit(
+    alone: SingleThreaded,
+    launch: Launch,
+    empty_ns: EmptyMountNs,
+    listener: &OwnedFd,
+) -> Result<Exit> {
     let Launch { argv, env, accessor, logs, plan, .. } = launch;
     let child_ended =
         SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let logs = [Stream::open(&logs, "stdout")?, Stream::open(&logs, "stderr")?];
     let null = File::open("/dev/null")?;
-    let spawner = Spawner { alone, env, sandbox: Sandbox::enter(plan, blank)? };
+    let spawner = Spawner { alone, env, sandbox: Sandbox::enter(plan, empty_ns)? };
     logs.iter().filter(|log| !log.is_disabled()).try_for_each(|log| spawner.hand_over(log.task_end()))?;
 
     let main = Main::Ended(Exit::Failed("not started".into()));
-    let mut supervisor =
-        Supervisor { spawner, argv, accessor, null, logs, main, life: Life::default(), clients: Vec::new() };
+    let mut supervisor = Supervisor {
+        spawner,
+        argv,
+        accessor,
+        null,
+        logs,
+        main,
+        life: StopState::default(),
+        clients: Vec::new(),
+    };
     let exit = supervisor.start().and_then(|()| supervisor.serve(listener, &child_ended));
     supervisor.logs.into_iter().for_each(Stream::finish);
     // On a full disk, this is all that they will get.
@@ -85,7 +98,7 @@ impl Supervisor {
         let oom_kills_before = self.spawner.sandbox.oom_kills();
         let stdio = [self.null.as_fd(), self.logs[0].task_end(), self.logs[1].task_end()];
         let pid = self.spawner.spawn(&self.argv, &Variables::new(), stdio)?;
-        (self.main, self.life) = (Main::Running { pid, oom_kills_before }, Life::default());
+        (self.main, self.life) = (Main::Running { pid, oom_kills_before }, StopState::default());
         Ok(())
     }
 
@@ -230,7 +243,7 @@ impl Supervisor {
         Ok(None)
     }
 
-    fn end(&mut self, aim: Aim, ending: Ending) {
+    fn end(&mut self, aim: Aim, ending: KillPolicy) {
         // A process that has ended by itself is Nomad's to restart, and its exit must be reported.
         let is_over = matches!(self.main, Main::Ended(_)) && self.life.aim == Aim::Run;
         if !is_over && let Some(signal) = self.life.end(aim, ending, Moment::now()) {

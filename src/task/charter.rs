@@ -12,14 +12,14 @@ use crate::config::{ChangeMode, ScriptOptions, TokenOptions};
 use crate::consul::{Owner, Service, Token};
 use crate::identity::Policy;
 use crate::sandbox::User;
-use crate::secrets::{Files, Identity, Readers, SI_TOKEN, TOKEN_VARIABLES, TaskDir};
-use crate::supervisor::{Ending, Notice, Variables};
+use crate::supervisor::{KillPolicy, Notice, Variables};
+use crate::task_dir::{Files, IdentityNames, Readers, SI_TOKEN, TOKEN_VARIABLES, TaskDir};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Charter {
     pub owner: Owner,
     pub dir: TaskDir,
-    pub identity: Identity,
+    pub identity: IdentityNames,
     pub auth_method: Option<String>,
     pub files: Files,
     pub services: Vec<Service>,
@@ -51,7 +51,8 @@ pub enum Change {
 
 impl Charter {
     pub fn for_process(spec: &Spec, options: &TokenOptions, user: &User, is_proxy: bool) -> Result<Self> {
-        let restart = Notice::Restart(Ending { signal: options.kill_signal, timeout: options.kill_timeout });
+        let restart =
+            Notice::Restart(KillPolicy { signal: options.kill_signal, timeout: options.kill_timeout });
         let change = match (options.change_mode, options.change_signal, &options.change_script) {
             // Envoy reads its token once.
             _ if is_proxy => Change::Notice(restart),
@@ -93,7 +94,7 @@ impl Charter {
         Self {
             owner: Owner { task: task.into(), ..spec.owner.clone() },
             dir: TaskDir { task: task.into(), alloc_dir: spec.dir.alloc_dir.clone() },
-            identity: Identity::named(options.identity.as_deref()),
+            identity: IdentityNames::named(options.identity.as_deref()),
             auth_method: options.auth_method.as_deref().map(Into::into),
             files: Files { readers, extra: options.file.clone(), connect: false, proxy: false },
             services: Vec::new(),

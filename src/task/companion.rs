@@ -11,7 +11,7 @@ use super::charter::{Charter, Recipient};
 use super::spec::Spec;
 use super::tokens::{Lease, Tokens};
 use crate::identity::{Command, Stage};
-use crate::secrets::{Gate, TaskDir};
+use crate::task_dir::{Gate, TaskDir};
 use crate::time::Moment;
 
 /// A driver cannot tell a restart from a final stop, so tokens outlast a companion by this long.

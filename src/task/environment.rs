@@ -3,8 +3,8 @@
 use wildmatch::WildMatch;
 
 use crate::sandbox::{Isolation, Plan};
-use crate::secrets::{TOKEN_FILE, TOKEN_VARIABLES};
 use crate::supervisor::Variables;
+use crate::task_dir::{TOKEN_FILE, TOKEN_VARIABLES};
 
 /// What Nomad keeps from a task that has a root of its own, although programs count on it.
 const FROM_AGENT: [&str; 4] = ["LANG", "TZ", "CONSUL_HTTP_ADDR", "CONSUL_HTTP_SSL"];

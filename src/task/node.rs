@@ -20,16 +20,16 @@ use crate::config::{PluginOptions, Signal};
 use crate::consul::{Consul, Settings};
 use crate::identity::{Command, Shared};
 use crate::metrics::Counters;
-use crate::sandbox::{Blank, Isolation, Users};
-use crate::secrets::{Gate, TaskDir};
+use crate::sandbox::{EmptyMountNs, Isolation, Users};
 use crate::state::{Lock, Records, TASKS, TOKENS, TooNew, USERS};
-use crate::supervisor::{Ending, Request};
+use crate::supervisor::{KillPolicy, Request};
+use crate::task_dir::{Gate, TaskDir};
 use crate::time::Moment;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(10);
 /// Half of the threads for file I/O, so that a burst of starts keeps no token waiting.
 const SPAWNS: usize = 4;
-const AT_ONCE: Ending = Ending { signal: Signal::KILL, timeout: Duration::ZERO };
+const AT_ONCE: KillPolicy = KillPolicy { signal: Signal::KILL, timeout: Duration::ZERO };
 
 pub struct Node {
     pub options: PluginOptions,
@@ -37,7 +37,7 @@ pub struct Node {
     pub(super) tokens: Arc<Tokens>,
     pub(super) users: Users,
     pub(super) spawns: Semaphore,
-    blank: Mutex<Option<Arc<Blank>>>,
+    blank: Mutex<Option<Arc<EmptyMountNs>>>,
     /// By run.
     pub(super) tasks: Mutex<HashMap<String, Arc<Task>>>,
     /// Records that could not be read, and why. They are left as they are.
@@ -129,10 +129,10 @@ impl Node {
     }
 
     /// Made for the first task that needs it, so that a node that cannot make it still serves companions.
-    pub(super) fn blank(&self) -> Result<Option<Arc<Blank>>> {
+    pub(super) fn blank(&self) -> Result<Option<Arc<EmptyMountNs>>> {
         let mut blank = self.blank.lock();
         if blank.is_none() && Isolation::of(&self.options) == Isolation::Full {
-            *blank = Some(Blank::new()?.into());
+            *blank = Some(EmptyMountNs::new()?.into());
         }
         Ok(blank.clone())
     }
@@ -270,6 +270,6 @@ mod tests {
         assert_records_open::<crate::task::tenant::TokenRecord>("token");
         assert_records_open::<TaskRecord>("task");
         assert_records_open::<crate::supervisor::Exit>("exit");
-        assert_records_open::<Ending>("stop");
+        assert_records_open::<KillPolicy>("stop");
     }
 }

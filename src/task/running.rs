@@ -21,8 +21,8 @@ use crate::config::Signal;
 use crate::consul::Owner;
 use crate::identity::Command;
 use crate::sandbox::{Cgroup, Meter, Usage};
-use crate::secrets::TaskDir;
-use crate::supervisor::{EXIT_FILE, Ending, Exit, Reply, Request};
+use crate::supervisor::{EXIT_FILE, Exit, KillPolicy, Reply, Request};
+use crate::task_dir::TaskDir;
 
 pub const TASK_FILE: &str = "task.json";
 const STOP_FILE: &str = "stop.json";
@@ -199,7 +199,7 @@ impl Task {
     }
 
     /// Ends when the task has.
-    pub async fn stop(&self, ending: Ending) -> Result<()> {
+    pub async fn stop(&self, ending: KillPolicy) -> Result<()> {
         self.advise_on_identity();
         let ended = self.phase_when(|phase| matches!(phase, Phase::Ended(_) | Phase::Lost));
         let end = async {
@@ -219,7 +219,7 @@ impl Task {
         }
     }
 
-    async fn deregister(&self, ending: Ending, delay: Duration) {
+    async fn deregister(&self, ending: KillPolicy, delay: Duration) {
         let has_services =
             |lease: &&Arc<Lease>| !lease.holder.charter.services.is_empty() && !ending.timeout.is_zero();
         let Some(lease) = self.lease.as_ref().filter(has_services) else { return };

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use crate::config::TaskOptions;
 use crate::consul::Owner;
 use crate::sandbox::{Dns, Limits, Volume};
-use crate::secrets::TaskDir;
 use crate::supervisor::Variables;
+use crate::task_dir::TaskDir;
 
 pub struct Spec {
     /// New for each start: `<allocation>/<task>/<random>`.

@@ -20,9 +20,9 @@ use crate::consul::Token;
 use crate::dir::Dir;
 use crate::fault::{Cause, Fault};
 use crate::identity::Command;
-use crate::sandbox::{Cgroup, Plan, Wishes};
-use crate::secrets::{self, Gate, Identity, TOKEN_FILE};
+use crate::sandbox::{Cgroup, Plan, SandboxRequest};
 use crate::supervisor::{self, Exit, Launch, Logs};
+use crate::task_dir::{self, Gate, IdentityNames, TOKEN_FILE};
 
 /// How long a fault that may pass is tried again, before Nomad's restart policy takes over.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
@@ -38,7 +38,7 @@ pub enum StartError {
 impl From<Fault> for StartError {
     fn from(fault: Fault) -> Self {
         let message = format!("no Consul token: {fault}");
-        if fault.may_pass() { Self::MayPass(message) } else { Self::Lasting(anyhow!(message)) }
+        if fault.is_transient() { Self::MayPass(message) } else { Self::Lasting(anyhow!(message)) }
     }
 }
 
@@ -110,7 +110,7 @@ impl Node {
             "a task on this driver keeps its own token: remove it from the companion's serve"
         );
         let task_dir = spec.dir.path();
-        let wishes = Wishes {
+        let request = SandboxRequest {
             options: &spec.options,
             user: self.users.resolve(&spec.user, &task_dir, &self.options)?,
             task_dir: &task_dir,
@@ -119,7 +119,7 @@ impl Node {
             dns: spec.dns.as_ref(),
             volumes: &spec.volumes,
         };
-        let plan = Plan::new(wishes, &self.options, &self.state_dir)?;
+        let plan = Plan::new(request, &self.options, &self.state_dir)?;
         if let Some(cgroup) = &plan.cgroup {
             // Nomad uses one cgroup for all runs of a task, and does not empty it in between.
             cgroup.empty()?;
@@ -127,8 +127,8 @@ impl Node {
         }
         make_executable(spec);
 
-        let proxy_has_token = secrets::proxy_token(&spec.dir)?;
-        let custody = if spec.options.consul.is_some() || Identity::named(None).is_in(&spec.dir) {
+        let proxy_has_token = task_dir::proxy_token(&spec.dir)?;
+        let custody = if spec.options.consul.is_some() || IdentityNames::named(None).is_in(&spec.dir) {
             let options = spec.options.consul.clone().unwrap_or_default();
             Custody::Ours(Box::new(Charter::for_process(
                 spec,
@@ -145,7 +145,7 @@ impl Node {
     }
 
     async fn start_without_token(&self, spec: &Spec, custody: Custody) -> Result<(), StartError> {
-        let identity = Identity::named(None).block();
+        let identity = IdentityNames::named(None).block();
         match custody {
             Custody::Nomads => {
                 let message = format!(
@@ -155,7 +155,7 @@ impl Node {
             }
             Custody::Nobodys { is_proxy: true } => match self.consul().local().agent.replication().await {
                 Err(fault) if fault.cause == Cause::AclsDisabled => {}
-                Err(fault) if fault.may_pass() => return Err(fault.into()),
+                Err(fault) if fault.is_transient() => return Err(fault.into()),
                 _ => Err(anyhow!(
                     "this proxy would start with an empty x-consul-token: add {identity} to its sidecar_task, which takes \
                      Nomad 1.11.1 or later"
@@ -244,7 +244,7 @@ fn started(phase: Phase) -> Result<(), StartError> {
 
 async fn first_token(lease: &Lease) -> Result<Token, Fault> {
     let settled = lease.until(|machine| match machine.fault() {
-        Some(fault) if !fault.may_pass() => Some(Err(fault.clone())),
+        Some(fault) if !fault.is_transient() => Some(Err(fault.clone())),
         _ => machine.delivered().cloned().map(Ok),
     });
     let token = tokio::time::timeout(LOGIN_PATIENCE, settled).await.unwrap_or_else(|_| {

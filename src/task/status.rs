@@ -114,8 +114,9 @@ impl Node {
                 |machine: &Machine| machine.ledger().rotations > before && machine.delivered().is_some();
             let is_settled = |machine: &Machine| is_done(machine) && machine.ledger().notice_at.is_none();
             let was_refused = lease.inspect(|machine| machine.fault().is_some());
-            let is_refused =
-                |machine: &Machine| !was_refused && machine.fault().is_some_and(|fault| !fault.may_pass());
+            let is_refused = |machine: &Machine| {
+                !was_refused && machine.fault().is_some_and(|fault| !fault.is_transient())
+            };
             lease.command(Command::Rotate);
             let _ = tokio::time::timeout(
                 patience,

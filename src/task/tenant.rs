@@ -17,8 +17,8 @@ use crate::consul::{Owner, Service, Token};
 use crate::fault::Fault;
 use crate::identity::{Command, Holder, Ledger, Policy, Report};
 use crate::secret::Secret;
-use crate::secrets::Files;
 use crate::supervisor::{Exit, Notice, Request};
+use crate::task_dir::Files;
 
 /// `tokens/<id>.json`
 #[derive(Serialize, Deserialize)]

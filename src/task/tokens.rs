@@ -17,8 +17,8 @@ use super::link::Link;
 use super::tenant::{Tenant, TokenRecord};
 use crate::identity::{self, Command, Ledger, Shared, Stage};
 use crate::secret::Secret;
-use crate::secrets::{Gate, Overwrites};
 use crate::state::{Records, TASKS, TOKENS};
+use crate::task_dir::{Gate, Overwrites};
 use crate::time::{Pacer, Rate};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);

@@ -151,7 +151,7 @@ fn serves_every_driver_with_the_right_owner(cluster: &Cluster) {
     let narrow = cluster.run("narrow", &[narrow, container("t", RESTART).with("user = \"1000\"")]);
     let private = cluster.run(
         "private",
-        &[Task::companion(&["t"]), container("t", RESTART).with("user = \"65534\"").lasting()],
+        &[Task::companion(&["t"]), container("t", RESTART).with("user = \"65534\"").jwt_ttl("1h")],
     );
     let access = |alloc: &Alloc, file| {
         until_eq(|| alloc.token("t"), starts_with_its_own_token(alloc, "t"));
@@ -213,7 +213,7 @@ e2e!(a_served_token_waits_for_an_absent_agent_and_has_one_keeper);
 fn a_served_token_waits_for_an_absent_agent_and_has_one_keeper(setup: Setup) {
     let cluster = setup.start();
     let companion = || Task::companion(&["t"]).consul("logout_delay = \"0s\"");
-    let task = served(Task::listener("t").driver("raw_exec").lasting(), RESTART);
+    let task = served(Task::listener("t").driver("raw_exec").jwt_ttl("1h"), RESTART);
     let alloc = cluster.run("twice", &[companion(), companion().named("second"), task]);
     let old = starts_with_its_own_token(&alloc, "t");
     alloc.await_state("t", "running");

@@ -37,7 +37,7 @@ e2e!(each_broken_link_of_the_chain_is_named);
 fn each_broken_link_of_the_chain_is_named(setup: Setup) {
     let cluster = setup.start();
     let consul = &cluster.consul;
-    let alloc = cluster.run("sound", &[Task::signalled("t").lasting()]);
+    let alloc = cluster.run("sound", &[Task::signalled("t").jwt_ttl("1h")]);
     alloc.await_state("t", "running");
     let examine = || failures(&mut doctor(&cluster, &[&alloc.id[..7]]));
     let (is_well, report) = cluster.keeper(&["doctor", &alloc.id.to_uppercase(), "t"]);

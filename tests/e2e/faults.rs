@@ -39,7 +39,7 @@ while not time.sleep(0.1):
 e2e!(a_token_that_expires_while_the_agent_is_down_is_replaced_once);
 fn a_token_that_expires_while_the_agent_is_down_is_replaced_once(setup: Setup) {
     let cluster = setup.start();
-    let alloc = cluster.run("away", &[Task::listener("t").lasting().on_hup(cluster.expiring_method())]);
+    let alloc = cluster.run("away", &[Task::listener("t").jwt_ttl("1h").on_hup(cluster.expiring_method())]);
     alloc.await_state("t", "running");
     let old = alloc.token("t");
     cluster.stop("nomad", "INT");
@@ -56,7 +56,7 @@ fn a_token_that_expires_while_the_agent_is_down_is_replaced_once(setup: Setup) {
 e2e!(an_outage_is_not_a_revocation);
 fn an_outage_is_not_a_revocation(setup: Setup) {
     let cluster = setup.start();
-    let [stays, goes] = ["stays", "goes"].map(|job| cluster.run(job, &[Task::signalled("t").lasting()]));
+    let [stays, goes] = ["stays", "goes"].map(|job| cluster.run(job, &[Task::signalled("t").jwt_ttl("1h")]));
     let before = [&stays, &goes].map(|alloc| (alloc.await_lines("t", 1), alloc.stamp("t")));
     let reports = || ["degraded", "recovered"].map(|word| stays.count_events("t", word));
 
@@ -109,7 +109,7 @@ fn a_task_whose_role_is_removed_runs_on_and_recovers(setup: Setup) {
 
 e2e!(a_hundred_short_lives_leave_no_token);
 fn a_hundred_short_lives_leave_no_token(setup: Setup) {
-    let cluster = setup.crowded().start();
+    let cluster = setup.driver_logs().start();
     let groups = [("succeeds", 34, "exit 0"), ("fails", 33, "exit 1"), ("loops", 33, "kill -9 $$")];
     let groups = groups.map(|(name, count, script)| {
         let attempts = if name == "loops" { 2 } else { 0 };
@@ -119,7 +119,8 @@ fn a_hundred_short_lives_leave_no_token(setup: Setup) {
         group(
             name,
             &more,
-            &[Task::script("t", &format!("test -s /secrets/consul_token && echo ran; {script}")).lasting()],
+            &[Task::script("t", &format!("test -s /secrets/consul_token && echo ran; {script}"))
+                .jwt_ttl("1h")],
         )
     });
     let hcl = job("short", &groups)
@@ -133,8 +134,8 @@ fn a_hundred_short_lives_leave_no_token(setup: Setup) {
 
 e2e!(a_hundred_revocations_at_once_keep_within_the_budget);
 fn a_hundred_revocations_at_once_keep_within_the_budget(setup: Setup) {
-    let cluster = setup.crowded().start();
-    let allocs = cluster.run_many("crowd", 100, Task::signalled("t").lasting());
+    let cluster = setup.driver_logs().start();
+    let allocs = cluster.run_many("crowd", 100, Task::signalled("t").jwt_ttl("1h"));
     let mark = format!("pid={},", cluster.plugin_pid());
     let connections = || shell("ss -Htnp state established 'dport = :8500'").matches(&mark).count();
     let mut most = watch(connections, |count| *count >= 50);

@@ -6,8 +6,10 @@ use crate::support::*;
 
 e2e!(limits_hold);
 fn limits_hold(setup: Setup) {
-    let cluster =
-        setup.crowded().file("nomad.d/stats.hcl", "telemetry { publish_allocation_metrics = true }").empty();
+    let cluster = setup
+        .driver_logs()
+        .file("nomad.d/stats.hcl", "telemetry { publish_allocation_metrics = true }")
+        .empty();
     cluster.start("nomad");
     let task = |script, resources| {
         Task::script("t", script).anonymous().with(&format!("resources {{\n{resources}\n}}"))

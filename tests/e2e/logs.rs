@@ -7,7 +7,7 @@ use crate::support::*;
 
 e2e!(the_driver_rotates_logs_as_nomad_does);
 fn the_driver_rotates_logs_as_nomad_does(setup: Setup) {
-    let cluster = setup.crowded().start();
+    let cluster = setup.driver_logs().start();
     let task = |name, files| {
         let script =
             "echo first; until test -e local/go; do sleep 0.1; done; seq 800000; echo oops >&2; sleep 999";

@@ -12,7 +12,7 @@ fn status_and_rotate_serve_a_full_node(setup: Setup) {
         .file("nomad.d/trace.hcl", "")
         .start();
     let tasks = Vec::from_iter((0..10).map(|n| {
-        Task::script(&format!("t{n}"), "exec sleep 999").lasting().consul("change_mode = \"noop\"")
+        Task::script(&format!("t{n}"), "exec sleep 999").jwt_ttl("1h").consul("change_mode = \"noop\"")
     }));
     let allocs = cluster.allocs(&cluster.submit(&job("full", &[group("g", "count = 50", &tasks)])), 50);
     allocs.iter().for_each(|alloc| _ = alloc.await_state("t9", "running"));
@@ -65,7 +65,7 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
         .file("nomad-server.d/quick.hcl", "server { heartbeat_grace = \"8s\" }")
         .start();
     let consul = &cluster.consul;
-    let doomed = cluster.run_many("doomed", 3, Task::signalled("t").lasting());
+    let doomed = cluster.run_many("doomed", 3, Task::signalled("t").jwt_ttl("1h"));
     let (node, orphans) = (string(&cluster.node()["ID"]), BTreeSet::from_iter(consul.our_tokens()));
     doomed.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
     cluster.stop("nomad", "KILL");
@@ -75,7 +75,7 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
     cluster.start("nomad");
     until_eq(|| cluster.nomad("GET", &format!("node/{node}"), Json::Null)["Status"].clone(), json!("down"));
     cluster.stop_job("doomed");
-    let live = cluster.run("live", &[Task::signalled("t").consul_default().lasting()]);
+    let live = cluster.run("live", &[Task::signalled("t").consul_default().jwt_ttl("1h")]);
     live.await_state("t", "running");
     // Nomad may have replaced the lost allocations before their job was stopped.
     until(|| {

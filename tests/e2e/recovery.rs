@@ -11,11 +11,11 @@ const COUNTER: &str =
 e2e!(tasks_outlive_upgrades_and_crashes, v1_7_7, v1_11_3);
 fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     let cluster = setup.start();
-    let counter = || Task::script("t", COUNTER).on_hup("").lasting();
+    let counter = || Task::script("t", COUNTER).on_hup("").jwt_ttl("1h");
     let mut allocs = cluster.run_many("ours", 10, counter());
-    allocs.extend(cluster.run_many("both", 10, counter().consul_default().lasting()));
+    allocs.extend(cluster.run_many("both", 10, counter().consul_default().jwt_ttl("1h")));
     allocs.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
-    let victim = cluster.run("victim", &[Task::signalled("t").lasting()]);
+    let victim = cluster.run("victim", &[Task::signalled("t").jwt_ttl("1h")]);
     victim.await_state("t", "running");
     victim.await_lines("t", 1);
     let pids = || {
@@ -42,7 +42,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     for (round, upheaval) in upheavals.into_iter().enumerate() {
         let (plugin, old) = (cluster.plugin_pid(), victim.token("t"));
         let stamps = Vec::from_iter(allocs.iter().map(|alloc| alloc.stamp("t")));
-        let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").lasting()])]);
+        let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").jwt_ttl("1h")])]);
         // Nomad itself fails an allocation that arrives just as the plugin exits, and places another.
         let reschedule = "attempts = 3\ndelay = \"5s\"\ninterval = \"1h\"\nunlimited";
         let newcomer = newcomer.replace("attempts = 0\nunlimited", reschedule);
@@ -125,7 +125,7 @@ fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
 e2e!(an_exit_and_a_notice_survive_the_plugin, v1_7_7, v1_11_3);
 fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     let cluster = setup.start();
-    let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").lasting()]);
+    let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").jwt_ttl("1h")]);
     told.await_state("t", "running");
     told.await_lines("t", 1);
     // The splay is random, and may be over before the plugin is caught.
@@ -146,7 +146,7 @@ fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     cluster.stop_job("told");
 
     let script = "echo up; until test -e local/go; do sleep 0.1; done; echo last; exit 42";
-    let alloc = cluster.run("exits", &[Task::script("t", script).lasting()]);
+    let alloc = cluster.run("exits", &[Task::script("t", script).jwt_ttl("1h")]);
     alloc.await_state("t", "running");
     let supervisor = alloc.supervisor("t");
     cluster.stop("nomad", "INT");
@@ -167,7 +167,8 @@ fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
     let daemons = || processes(|line| line == "sleep 4242");
     let start = |name: &str| {
         let script = "trap '' TERM INT HUP; (setsid sleep 4242 &); echo up; exec sleep 4242";
-        let alloc = cluster.run(name, &[Task::script("t", script).with("kill_timeout = \"1s\"").lasting()]);
+        let alloc =
+            cluster.run(name, &[Task::script("t", script).with("kill_timeout = \"1s\"").jwt_ttl("1h")]);
         alloc.await_state("t", "running");
         until_eq(|| daemons().len(), 2);
         alloc

@@ -88,7 +88,7 @@ fn planted_files_reach_nothing_and_block_nobody(setup: Setup) {
         targets.into_iter().flat_map(|path| ["symlink", "hard", "fifo", "huge"].map(|how| (path, how)));
     let cases = Vec::from_iter(cases.chain([("local/dir", "parent")]));
     let task = Task::listener("t")
-        .lasting()
+        .jwt_ttl("1h")
         .on_hup("file {\ndestination = \"local/dir/file\"\ndata = \"{{token}}\"\n}");
     let allocs = cluster.run_many("hostile", cases.len(), task);
 
@@ -268,7 +268,7 @@ fn an_agent_that_is_not_root_still_confines_its_tasks(setup: Setup) {
 e2e!(exec_carries_terminals_and_bulk_and_leaves_nothing);
 fn exec_carries_terminals_and_bulk_and_leaves_nothing(setup: Setup) {
     let cluster = setup.file("nomad.d/trace.hcl", "").start();
-    let alloc = cluster.run("shell", &[Task::listener("t").consul("splay = \"0s\"").lasting()]);
+    let alloc = cluster.run("shell", &[Task::listener("t").consul("splay = \"0s\"").jwt_ttl("1h")]);
     alloc.await_state("t", "running");
     alloc.await_lines("t", 1);
     let token = alloc.revoke("t");

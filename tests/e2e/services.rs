@@ -14,7 +14,7 @@ fn service(name: &str, more: &str) -> String {
 /// Task `t` may register the service `t`.
 fn advertised(script: &str, more: &str) -> Task {
     Task::script("t", script)
-        .lasting()
+        .jwt_ttl("1h")
         .consul(&format!("change_mode = \"noop\"\n{more}\n{}", service("t", "")))
 }
 
@@ -129,7 +129,7 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
 
 e2e!(a_hundred_crash_loops_leave_no_orphan);
 fn a_hundred_crash_loops_leave_no_orphan(setup: Setup) {
-    let cluster = setup.crowded().start_with_consul_client();
+    let cluster = setup.driver_logs().start_with_consul_client();
     let restart = "count = 100\nrestart {\nattempts = 2\ndelay = \"1s\"\nmode = \"fail\"\n}";
     let looping = job("loops", &[group("g", restart, &[advertised("echo up; sleep 2; exit 1", "")])]);
     let allocs = cluster.allocs(&cluster.submit(&looping), 100);

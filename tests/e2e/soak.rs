@@ -12,8 +12,8 @@ e2e!(nothing_is_lost_misreported_or_leaked, v1_7_7, v1_11_3);
 fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
     let (seconds, seed) = (setting("KEEPER_SOAK_SECONDS", 30), setting("KEEPER_SOAK_SEED", 1));
     let mut random = fastrand::Rng::with_seed(seed);
-    let cluster = setup.crowded().start();
-    let steady = cluster.run_many("steady", 20, Task::signalled("t").lasting());
+    let cluster = setup.driver_logs().start();
+    let steady = cluster.run_many("steady", 20, Task::signalled("t").jwt_ttl("1h"));
     steady.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
     let mut revocations = vec![0; steady.len()];
     // The deleted token of each task that has yet to hear of its successor.
@@ -32,7 +32,7 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
         cluster.consul.revoke(&old);
         (awaited[victim], revocations[victim]) = (Some(old), revocations[victim] + 1);
 
-        passers.push(cluster.run(&format!("passer{rounds}"), &[Task::listener("t").lasting()]));
+        passers.push(cluster.run(&format!("passer{rounds}"), &[Task::listener("t").jwt_ttl("1h")]));
         // Nomad itself fails an allocation that reaches the client just as the plugin exits.
         until(|| passers[rounds - 1].path("").exists());
         if let Some(done) = passers.len().checked_sub(3) {

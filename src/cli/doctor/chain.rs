@@ -13,7 +13,7 @@ use crate::cli::output::span;
 use crate::consul::{Consul, Login, Owner, Token, Urgency};
 use crate::fault::Fault;
 use crate::nomad::{Agent, Allocation};
-use crate::secrets::{Jwt, TaskDir};
+use crate::task_dir::{Jwt, TaskDir};
 
 /// What Consul allows between its clock and a JWT's, unless the auth method says otherwise.
 const CLOCK_LEEWAY: SignedDuration = SignedDuration::from_secs(60);

@@ -21,8 +21,8 @@ pub async fn check(report: &mut Report, access: &Access, methods: BTreeSet<Optio
     if report.require("consul", agent.leader().await).is_none() {
         return Datacenter::Unknown;
     }
-    let protection = if agent.endpoint.uses_tls() { "over TLS" } else { "without TLS" };
-    report.ok("consul", format!("it answers at {}, {protection}, and has a leader", agent.endpoint.address));
+    let protection = if agent.address.uses_tls() { "over TLS" } else { "without TLS" };
+    report.ok("consul", format!("it answers at {}, {protection}, and has a leader", agent.address.text));
     let Some(replication) = report.require("acls", agent.replication().await) else {
         return Datacenter::Unknown;
     };

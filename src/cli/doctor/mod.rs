@@ -19,7 +19,7 @@ use super::access::Access;
 use crate::nomad::{Group, Job, Nomad};
 
 #[derive(clap::Args)]
-pub struct Patient {
+pub struct DoctorArgs {
     /// An allocation's ID or the beginning of it, or a job file ("-" for standard input)
     #[arg(value_name = "ALLOC|FILE")]
     subject: Option<String>,
@@ -33,17 +33,17 @@ pub struct Patient {
     var_file: Vec<String>,
 }
 
-pub async fn doctor(state_dir: &Path, patient: Patient, format: Format) -> Result<bool> {
+pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Result<bool> {
     let nomad = Nomad::from_environment()?;
     let is_id = |text: &str| text.len() >= 2 && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
-    let (alloc, file) = match patient.subject.as_deref().map(str::trim) {
+    let (alloc, file) = match args.subject.as_deref().map(str::trim) {
         Some(id) if is_id(id) && !Path::new(id).is_file() => {
             (Some(nomad.allocation(&id.to_lowercase()).await?), None)
         }
         Some(path) => {
-            let vars = patient.var.iter().map(|var| format!("-var={var}"));
+            let vars = args.var.iter().map(|var| format!("-var={var}"));
             let flags: Vec<_> =
-                vars.chain(patient.var_file.iter().map(|file| format!("-var-file={file}"))).collect();
+                vars.chain(args.var_file.iter().map(|file| format!("-var-file={file}"))).collect();
             (None, Some(Job::from_file(path, &flags)?))
         }
         None => (None, None),
@@ -52,7 +52,7 @@ pub async fn doctor(state_dir: &Path, patient: Patient, format: Format) -> Resul
     let mut groups: Vec<&Group> = job.iter().flat_map(|job| &job.task_groups).collect();
     groups.retain(|group| alloc.as_ref().is_none_or(|alloc| alloc.task_group == group.name));
     let tasks = || groups.iter().flat_map(|group| &group.tasks);
-    let wanted_task = patient.task.as_deref().map(str::trim);
+    let wanted_task = args.task.as_deref().map(str::trim);
     ensure!(
         wanted_task.is_none_or(|wanted| tasks().any(|task| task.name == wanted)),
         "there is no such task; name one of: {}",

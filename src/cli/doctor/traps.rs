@@ -2,7 +2,7 @@
 
 use super::usage::{KeptToken, is_ours, kept_tokens, served_by};
 use crate::nomad::{Group, Task};
-use crate::secrets::{TEMPLATE, TOKEN_VARIABLES};
+use crate::task_dir::{TEMPLATE, TOKEN_VARIABLES};
 
 pub fn find(group: &Group) -> Vec<String> {
     let mut traps = Vec::new();

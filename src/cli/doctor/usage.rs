@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use crate::nomad::{Group, Task};
 use crate::plugin::DRIVER;
-use crate::secrets::Identity;
+use crate::task_dir::IdentityNames;
 
 /// A task whose token keeper is asked to keep.
 pub struct KeptToken<'a> {
@@ -22,8 +22,8 @@ impl<'a> KeptToken<'a> {
         self.options()["auth_method"].as_str().map(str::trim)
     }
 
-    pub fn identity(&self) -> Identity {
-        Identity::named(self.options()["identity"].as_str().map(str::trim))
+    pub fn identity(&self) -> IdentityNames {
+        IdentityNames::named(self.options()["identity"].as_str().map(str::trim))
     }
 }
 
@@ -40,7 +40,7 @@ pub fn kept_tokens(group: &Group) -> impl Iterator<Item = KeptToken<'_>> {
     group.tasks.iter().filter_map(|task| {
         let companion = group.tasks.iter().find(|other| served_by(other).any(|name| name == task.name));
         let has_identity =
-            task.identities.iter().any(|one| Identity::named(None).names().contains(&one.name));
+            task.identities.iter().any(|one| IdentityNames::named(None).names().contains(&one.name));
         let is_process = is_ours(task) && served_by(task).next().is_none();
         let asks = is_process && (has_identity || !consul_block(task).is_null());
         (asks || companion.is_some()).then_some(KeptToken { task, companion })

@@ -86,8 +86,8 @@ impl Task {
         self.identity(&IDENTITY.replace("\"consul\"", "\"consul_default\""))
     }
 
-    pub fn lasting(self) -> Self {
-        let identity = self.identity.as_ref().map(|block| block.replace("20s", "1h"));
+    pub fn jwt_ttl(self, ttl: &str) -> Self {
+        let identity = self.identity.as_ref().map(|block| block.replace("20s", ttl));
         Self { identity, ..self }
     }
 

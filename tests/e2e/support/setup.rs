@@ -26,7 +26,7 @@ impl Setup {
     }
 
     /// Spares a test with many tasks a logmon for each.
-    pub fn crowded(self) -> Self {
+    pub fn driver_logs(self) -> Self {
         self.plugin("log_collection = \"driver\"").file("nomad.d/trace.hcl", "log_level = \"debug\"")
     }
 

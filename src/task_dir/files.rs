@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Gate, Identity, TaskDir, envoy, gate};
+use super::{Gate, IdentityNames, TaskDir, envoy, gate};
 use crate::config::FileOptions;
 use crate::dir::Ownership;
 use crate::secret::Secret;
@@ -35,7 +35,7 @@ pub enum Readers {
 }
 
 impl Files {
-    pub fn write(&self, task: &TaskDir, identity: &Identity, token: &Secret) -> Result<()> {
+    pub fn write(&self, task: &TaskDir, identity: &IdentityNames, token: &Secret) -> Result<()> {
         let (dir, token) = (task.open()?, token.expose());
         let mut files = vec![(TOKEN_FILE, token.to_owned())];
         let ownership = match self.readers {

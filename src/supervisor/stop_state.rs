@@ -1,6 +1,6 @@
 //! Stopping and restarting a process, with escalation. Pure: the time is an argument.
 
-use super::Ending;
+use super::KillPolicy;
 use crate::config::Signal;
 use crate::time::Moment;
 
@@ -14,14 +14,19 @@ pub enum Aim {
 }
 
 #[derive(Debug, Default)]
-pub struct Life {
+pub struct StopState {
     pub aim: Aim,
     pub kill_at: Option<Moment>,
 }
 
-impl Life {
+impl StopState {
     /// The signal to send now, if any.
-    pub fn end(&mut self, aim: Aim, Ending { signal, timeout }: Ending, now: Moment) -> Option<Signal> {
+    pub fn end(
+        &mut self,
+        aim: Aim,
+        KillPolicy { signal, timeout }: KillPolicy,
+        now: Moment,
+    ) -> Option<Signal> {
         let due = now + timeout;
         if aim < self.aim {
             return None;
@@ -46,8 +51,8 @@ mod tests {
 
     use super::*;
 
-    fn within(seconds: u64) -> Ending {
-        Ending { signal: Signal::INTERRUPT, timeout: Duration::from_secs(seconds) }
+    fn within(seconds: u64) -> KillPolicy {
+        KillPolicy { signal: Signal::INTERRUPT, timeout: Duration::from_secs(seconds) }
     }
 
     fn at(seconds: u64) -> Moment {
@@ -56,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_process_is_asked_once_and_killed_at_the_first_deadline() {
-        let mut life = Life::default();
+        let mut life = StopState::default();
         assert_eq!(life.end(Aim::Stop, within(5), at(0)), Some(Signal::INTERRUPT));
         assert_eq!(life.end(Aim::Stop, within(5), at(3)), None);
         assert_eq!([4, 5, 6].map(|now| life.escalate(at(now))), [None, Some(Signal::KILL), None]);
@@ -64,7 +69,7 @@ mod tests {
 
     #[test]
     fn a_stop_overrides_a_restart_with_its_own_signal_and_timeout() {
-        let mut life = Life::default();
+        let mut life = StopState::default();
         life.end(Aim::Restart, within(5), at(0));
         assert_eq!(life.end(Aim::Stop, within(30), at(1)), Some(Signal::INTERRUPT));
         assert_eq!(life.end(Aim::Restart, within(0), at(2)), None);

@@ -12,7 +12,7 @@ const LARGEST_JWT: usize = 64 * 1024;
 
 /// The names that a task's `identity` block may have, the preferred one first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Identity(Vec<String>);
+pub struct IdentityNames(Vec<String>);
 
 pub struct Jwt {
     pub text: Secret,
@@ -28,7 +28,7 @@ pub struct Claims {
     pub exp: Option<i64>,
 }
 
-impl Identity {
+impl IdentityNames {
     pub fn named(name: Option<&str>) -> Self {
         Self(
             name.map_or(vec!["consul", "consul_default"], |name| vec![name])
@@ -110,7 +110,7 @@ mod tests {
         let dir = TaskDir { alloc_dir: alloc.path().into(), task: task.into() };
         std::fs::create_dir_all(dir.path().join("secrets")).unwrap();
         std::fs::write(dir.path().join(file_of("consul_default")), content).unwrap();
-        Identity::named(None)
+        IdentityNames::named(None)
             .read(&dir, alloc_id)
             .map(|jwt| jwt.text.expose().into())
             .map_err(|fault| fault.cause)

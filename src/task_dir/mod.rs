@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use envoy::proxy_token;
 pub use files::{Files, Readers, SI_TOKEN, TOKEN_FILE, TOKEN_VARIABLES};
 pub use gate::{Gate, TEMPLATE};
-pub use jwt::{Identity, Jwt};
+pub use jwt::{IdentityNames, Jwt};
 pub use overwrites::Overwrites;
 
 use crate::dir::Dir;
