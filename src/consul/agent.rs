@@ -45,12 +45,12 @@ pub struct Agent {
 #[derive(Default)]
 struct Clients {
     pem: Pem,
-    by_lane: HashMap<Lane, Client>,
+    by_connection: HashMap<Connection, Client>,
 }
 
 /// Which connections a request may use.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
+pub(super) enum Connection {
     Shared,
     /// One HTTP/2 connection that only watches use, so that they cannot take a login's stream.
     Multiplexed(usize),
@@ -136,7 +136,8 @@ impl Agent {
             if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
         let _turn = self.logins.acquire().await;
         let meta = Meta { requested_by: Requester::Keeper, owner: login.owner.clone() };
-        let request = self.request(Lane::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
+        let request =
+            self.request(Connection::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
         let request = request.json(&LoginRequest { auth_method: method, bearer_token: login.jwt, meta });
         let reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)).await?;
         let reply: TokenReply = reply.map_err(|refusal| refusal.login_fault(method))?.json()?;
@@ -184,17 +185,18 @@ impl Agent {
             Consistency::Consistent => "consistent",
         };
         let _turn = self.calls.acquire().await;
-        Ok(self.read_token(Lane::Shared, token, |to| to.query(&[(mode, "")])).await?.is_some())
+        Ok(self.read_token(Connection::Shared, token, |to| to.query(&[(mode, "")])).await?.is_some())
     }
 
     /// `None` if Consul does not find the token. The caller keeps the budget.
     pub(super) async fn read_token(
         &self,
-        lane: Lane,
+        connection: Connection,
         token: &Token,
         complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Option<Reply>, Fault> {
-        let request = self.request(lane, Method::GET, &["acl", "token", "self"], Some(&token.secret))?;
+        let request =
+            self.request(connection, Method::GET, &["acl", "token", "self"], Some(&token.secret))?;
         match self.send(complete(request), Some(&token.secret)).await? {
             Ok(reply) if reply.json::<TokenReply>()?.accessor == token.accessor => Ok(Some(reply)),
             Ok(_) => Err(Cause::BadRequest
@@ -242,18 +244,19 @@ impl Agent {
         complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Result<Reply, Refusal>, Fault> {
         let _turn = self.calls.acquire().await;
-        self.send(complete(self.request(Lane::Shared, method, path, token)?), token).await
+        self.send(complete(self.request(Connection::Shared, method, path, token)?), token).await
     }
 
     fn request(
         &self,
-        lane: Lane,
+        connection: Connection,
         method: Method,
         path: &[&str],
         token: Option<&Secret>,
     ) -> Result<RequestBuilder, Fault> {
-        let client =
-            self.client(lane).map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
+        let client = self
+            .client(connection)
+            .map_err(|error| Cause::Tls.because(format!("TLS for Consul: {error:#}")))?;
         let mut request = client.request(method, self.address.url(path)).timeout(CALL_TIMEOUT);
         if let Some(token) = token {
             let header = HeaderValue::from_str(token.expose());
@@ -300,17 +303,18 @@ impl Agent {
         })
     }
 
-    fn client(&self, lane: Lane) -> anyhow::Result<Client> {
-        let Clients { pem, by_lane } = &mut *self.clients.lock();
-        if by_lane.is_empty() {
+    fn client(&self, connection: Connection) -> anyhow::Result<Client> {
+        let Clients { pem, by_connection } = &mut *self.clients.lock();
+        if by_connection.is_empty() {
             *pem = self.address.read_pem()?;
         }
-        let client = match by_lane.entry(lane) {
+        let client = match by_connection.entry(connection) {
             Entry::Occupied(built) => built.into_mut(),
             Entry::Vacant(vacant) => {
                 let builder = self.address.client(pem)?;
                 vacant.insert(
-                    if lane == Lane::Shared { builder } else { builder.http2_prior_knowledge() }.build()?,
+                    if connection == Connection::Shared { builder } else { builder.http2_prior_knowledge() }
+                        .build()?,
                 )
             }
         };
@@ -321,7 +325,7 @@ impl Agent {
     fn forget_outdated_clients(&self) {
         let mut clients = self.clients.lock();
         if self.address.read_pem().is_ok_and(|pem| pem != clients.pem) {
-            clients.by_lane.clear();
+            clients.by_connection.clear();
         }
     }
 }

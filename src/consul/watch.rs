@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::sleep;
 
 use super::Token;
-use super::agent::{Agent, Consistency, Lane, Reply};
+use super::agent::{Agent, Connection, Consistency, Reply};
 use crate::fault::Fault;
 use crate::time::{Moment, Pacer, Rate, sleep_until};
 
@@ -46,7 +46,7 @@ pub enum Health {
 pub struct Watcher {
     pub agent: Arc<Agent>,
     seats: Arc<Semaphore>,
-    free_lanes: Arc<Mutex<Vec<Lane>>>,
+    free_lanes: Arc<Mutex<Vec<Connection>>>,
     seats_open_at: Mutex<Moment>,
     is_multiplexed: AtomicBool,
     long_waits_get_cut: AtomicBool,
@@ -59,14 +59,14 @@ pub struct Watcher {
 }
 
 struct Seat {
-    lane: Lane,
-    free_lanes: Arc<Mutex<Vec<Lane>>>,
+    lane: Connection,
+    free_lanes: Arc<Mutex<Vec<Connection>>>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        if self.lane != Lane::Shared {
+        if self.lane != Connection::Shared {
             self.free_lanes.lock().push(self.lane);
         }
     }
@@ -183,7 +183,7 @@ impl Watcher {
             sleep_until(open_at.min(Moment::now() + SECOND)).await;
         }
         let permit = self.seats.clone().acquire_owned().await.expect("the semaphore is never closed");
-        let lane = self.free_lanes.lock().pop().unwrap_or(Lane::Shared);
+        let lane = self.free_lanes.lock().pop().unwrap_or(Connection::Shared);
         Seat { lane, free_lanes: self.free_lanes.clone(), _permit: permit }
     }
 
@@ -192,8 +192,8 @@ impl Watcher {
         loop {
             let wait = match seat.lane {
                 _ if self.long_waits_get_cut.load(Relaxed) => SHORT_WAIT,
-                Lane::Shared => WAIT,
-                Lane::Multiplexed(_) => MULTIPLEXED_WAIT,
+                Connection::Shared => WAIT,
+                Connection::Multiplexed(_) => MULTIPLEXED_WAIT,
             };
             let asked = Moment::now();
             let reply = self.park(token, seat.clone(), index, wait).await;
@@ -245,7 +245,7 @@ impl Watcher {
         self.pacer.turn().await;
         let _turn = self.polls.acquire().await;
         let asked = Moment::now();
-        let reply = self.agent.read_token(Lane::Shared, token, |to| to).await;
+        let reply = self.agent.read_token(Connection::Shared, token, |to| to).await;
         self.note(asked, &reply);
         Ok(reply?.inspect(|reply| self.learn(reply)).map(|reply| reply.index))
     }
@@ -254,7 +254,8 @@ impl Watcher {
         self.table_index
             .send_if_modified(|known| std::mem::replace(known, reply.index.max(*known)) < reply.index);
         if reply.is_http2 && !self.is_multiplexed.swap(true, Relaxed) {
-            let seats = (0..LANES * SEATS_IN_LANE).rev().map(|seat| Lane::Multiplexed(seat / SEATS_IN_LANE));
+            let seats =
+                (0..LANES * SEATS_IN_LANE).rev().map(|seat| Connection::Multiplexed(seat / SEATS_IN_LANE));
             self.free_lanes.lock().extend(seats);
             self.seats.add_permits(LANES * SEATS_IN_LANE);
         }
