@@ -1,6 +1,6 @@
 //! The commands that an operator runs.
 
-mod access;
+mod clients;
 mod doctor;
 mod install;
 mod output;
@@ -13,6 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::output::Format;
 use crate::plugin::{BINARY, Trial};
 
 /// A Nomad task driver that gives each task its own Consul token and keeps it working.
@@ -84,13 +85,6 @@ struct NodeArgs {
     /// The plugin's state_dir
     #[arg(long, value_name = "DIR", env = "KEEPER_STATE_DIR", default_value_os_t = crate::state::default_dir())]
     state_dir: PathBuf,
-}
-
-#[derive(Args, Clone, Copy)]
-struct Format {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
 }
 
 pub async fn run(version: &'static str) -> Result<ExitCode> {

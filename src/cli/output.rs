@@ -7,6 +7,13 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+#[derive(clap::Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
 /// A reader that has gone, such as `head`, is no error.
 pub fn print(line: impl Display) {
     let _ = writeln!(std::io::stdout(), "{line}");

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Format;
-use super::output::{plain, print, print_json, print_table, progress, short, span};
+use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
 use crate::plugin::{NodeStatus, Rotated, ask_rotate, ask_status};
 use crate::task::TokenStatus;
 use crate::word::word;

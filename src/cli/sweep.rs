@@ -7,9 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
-use super::Format;
-use super::access::{consul_from_environment, operator_token};
-use super::output::{plain, print, print_json, print_table, progress, short, span};
+use super::clients::{consul_from_environment, operator_token};
+use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
 use crate::consul::{Consul, Owner, Scope};
 use crate::nomad::{Allocation, Nomad};
 

@@ -1,8 +1,8 @@
 //! Noticing that a token has died, and that Consul is away, within the connection budget.
 //!
-//! A token with a *seat* parks a blocking query, which Consul ends the moment the token is deleted.
+//! A token with a *watch slot* parks a blocking query, which Consul ends the moment the token is deleted.
 //! The others *follow*: they are read again only when the index of Consul's token table moves. One
-//! token at a time is also the *scout*, and polls for that index and for signs of life.
+//! token at a time is also the *index poller*, and polls for that index and for signs of life.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ use super::agent::{Agent, Connection, Consistency, Reply};
 use crate::fault::Fault;
 use crate::time::{Moment, Pacer, Rate, sleep_until};
 
-const SEATS: usize = 50;
+const SHARED_SLOTS: usize = 50;
 const POLLS: usize = 3;
 /// Under HTTP/2: connections for watches, and watches on each, of the 250 streams that Consul allows.
-const LANES: usize = 10;
-const SEATS_IN_LANE: usize = 200;
+const WATCH_CONNECTIONS: usize = 10;
+const SLOTS_PER_CONNECTION: usize = 200;
 
 /// Consul counts a parked connection until its wait ends, even if we hung up long before.
 const WAIT: Duration = Duration::from_secs(60);
@@ -45,12 +45,12 @@ pub enum Health {
 
 pub struct Watcher {
     pub agent: Arc<Agent>,
-    seats: Arc<Semaphore>,
-    free_lanes: Arc<Mutex<Vec<Connection>>>,
-    seats_open_at: Mutex<Moment>,
+    slots: Arc<Semaphore>,
+    free_streams: Arc<Mutex<Vec<Connection>>>,
+    slots_open_at: Mutex<Moment>,
     is_multiplexed: AtomicBool,
     long_waits_get_cut: AtomicBool,
-    scout: Semaphore,
+    index_poller: Semaphore,
     polls: Semaphore,
     pacer: Pacer,
     table_index: watch::Sender<u64>,
@@ -58,16 +58,16 @@ pub struct Watcher {
     failing_since: Mutex<Option<Moment>>,
 }
 
-struct Seat {
-    lane: Connection,
-    free_lanes: Arc<Mutex<Vec<Connection>>>,
+struct WatchSlot {
+    connection: Connection,
+    free_streams: Arc<Mutex<Vec<Connection>>>,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Drop for Seat {
+impl Drop for WatchSlot {
     fn drop(&mut self) {
-        if self.lane != Connection::Shared {
-            self.free_lanes.lock().push(self.lane);
+        if self.connection != Connection::Shared {
+            self.free_streams.lock().push(self.connection);
         }
     }
 }
@@ -76,12 +76,12 @@ impl Watcher {
     pub(super) fn new(agent: Agent) -> Self {
         Self {
             agent: Arc::new(agent),
-            seats: Arc::new(Semaphore::new(SEATS)),
-            free_lanes: Arc::default(),
-            seats_open_at: Mutex::default(),
+            slots: Arc::new(Semaphore::new(SHARED_SLOTS)),
+            free_streams: Arc::default(),
+            slots_open_at: Mutex::default(),
             is_multiplexed: AtomicBool::new(false),
             long_waits_get_cut: AtomicBool::new(false),
-            scout: Semaphore::new(1),
+            index_poller: Semaphore::new(1),
             polls: Semaphore::new(POLLS),
             pacer: Pacer::new(POLL_RATE),
             table_index: watch::Sender::new(0),
@@ -93,7 +93,7 @@ impl Watcher {
     /// Polls until the watches of the plugin before us have run out at Consul. Otherwise a few
     /// restarts in a row would use up the agent's 200 connections and lock Nomad out.
     pub fn wait_out_predecessor(&self) {
-        *self.seats_open_at.lock() = Moment::now() + WAIT + WAIT / 16;
+        *self.slots_open_at.lock() = Moment::now() + WAIT + WAIT / 16;
     }
 
     pub fn health(&self) -> watch::Receiver<Health> {
@@ -102,15 +102,16 @@ impl Watcher {
 
     /// Each is a connection under HTTP/1.1, and a stream under HTTP/2.
     pub fn requests_in_flight(&self) -> usize {
-        let seats = SEATS + if self.is_multiplexed.load(Relaxed) { LANES * SEATS_IN_LANE } else { 0 };
-        self.agent.calls_in_flight() + POLLS - self.polls.available_permits() + seats
-            - self.seats.available_permits()
+        let slots = SHARED_SLOTS
+            + if self.is_multiplexed.load(Relaxed) { WATCH_CONNECTIONS * SLOTS_PER_CONNECTION } else { 0 };
+        self.agent.calls_in_flight() + POLLS - self.polls.available_permits() + slots
+            - self.slots.available_permits()
     }
 
     /// Keeps [`Self::health`] true while no token is watched.
     pub async fn probe(&self) -> Infallible {
         loop {
-            if self.scout.available_permits() > 0 {
+            if self.index_poller.available_permits() > 0 {
                 let asked = Moment::now();
                 self.note(asked, &self.agent.leader().await);
             }
@@ -122,7 +123,7 @@ impl Watcher {
     pub async fn until_dead(&self, token: &Token) {
         loop {
             tokio::select! {
-                () = self.scout_until_missing(token) => {}
+                () = self.poll_index_until_missing(token) => {}
                 () = self.watch_until_missing(token) => {}
             }
             if self.agent.knows(token, Consistency::Consistent).await == Ok(false) {
@@ -132,15 +133,15 @@ impl Watcher {
         }
     }
 
-    async fn scout_until_missing(&self, token: &Token) {
-        let _duty = self.scout.acquire().await;
+    async fn poll_index_until_missing(&self, token: &Token) {
+        let _duty = self.index_poller.acquire().await;
         for tick in 1u64.. {
             sleep(SECOND).await;
             let has_followers = self.table_index.receiver_count() > 0;
             if has_followers || self.failing_since.lock().is_some() || tick % 5 == 0 {
                 match self.poll(token).await {
                     Ok(None) => return,
-                    // Only the scout may lower the index, as after a restore from a snapshot.
+                    // Only the index poller may lower the index, as after a restore from a snapshot.
                     Ok(Some(index)) => {
                         _ = self
                             .table_index
@@ -154,12 +155,12 @@ impl Watcher {
 
     async fn watch_until_missing(&self, token: &Token) {
         loop {
-            let seat = tokio::select! {
+            let slot = tokio::select! {
                 biased;
-                seat = self.take_seat() => seat,
+                slot = self.take_slot() => slot,
                 () = self.follow_until_missing(token) => return,
             };
-            if self.park_until_missing(token, Arc::new(seat)).await.is_ok() {
+            if self.park_until_missing(token, Arc::new(slot)).await.is_ok() {
                 return;
             }
             self.pause().await;
@@ -177,26 +178,26 @@ impl Watcher {
         }
     }
 
-    async fn take_seat(&self) -> Seat {
-        let open_at = *self.seats_open_at.lock();
+    async fn take_slot(&self) -> WatchSlot {
+        let open_at = *self.slots_open_at.lock();
         while Moment::now() < open_at && !self.is_multiplexed.load(Relaxed) {
             sleep_until(open_at.min(Moment::now() + SECOND)).await;
         }
-        let permit = self.seats.clone().acquire_owned().await.expect("the semaphore is never closed");
-        let lane = self.free_lanes.lock().pop().unwrap_or(Connection::Shared);
-        Seat { lane, free_lanes: self.free_lanes.clone(), _permit: permit }
+        let permit = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let connection = self.free_streams.lock().pop().unwrap_or(Connection::Shared);
+        WatchSlot { connection, free_streams: self.free_streams.clone(), _permit: permit }
     }
 
-    async fn park_until_missing(&self, token: &Token, seat: Arc<Seat>) -> Result<(), Fault> {
+    async fn park_until_missing(&self, token: &Token, slot: Arc<WatchSlot>) -> Result<(), Fault> {
         let (mut index, mut early_returns) = (0, 0);
         loop {
-            let wait = match seat.lane {
+            let wait = match slot.connection {
                 _ if self.long_waits_get_cut.load(Relaxed) => SHORT_WAIT,
                 Connection::Shared => WAIT,
                 Connection::Multiplexed(_) => MULTIPLEXED_WAIT,
             };
             let asked = Moment::now();
-            let reply = self.park(token, seat.clone(), index, wait).await;
+            let reply = self.park(token, slot.clone(), index, wait).await;
             let parked_for = Moment::now().since(asked);
             let Some(reply) = reply.inspect_err(|_| self.suspect_cut(parked_for))? else { return Ok(()) };
             self.learn(&reply);
@@ -211,12 +212,12 @@ impl Watcher {
         }
     }
 
-    /// Under HTTP/1.1 the query runs to its end and keeps the seat, even when nobody waits for it
+    /// Under HTTP/1.1 the query runs to its end and keeps the slot, even when nobody waits for it
     /// any longer, since it takes up one of Consul's connections either way.
     async fn park(
         &self,
         token: &Token,
-        seat: Arc<Seat>,
+        slot: Arc<WatchSlot>,
         index: u64,
         wait: Duration,
     ) -> Result<Option<Reply>, Fault> {
@@ -224,7 +225,9 @@ impl Watcher {
         let query = async move {
             let query = [("index", index.to_string()), ("wait", format!("{}s", wait.as_secs()))];
             agent
-                .read_token(seat.lane, &token, |to| to.query(&query).timeout(wait + wait / 16 + 10 * SECOND))
+                .read_token(slot.connection, &token, |to| {
+                    to.query(&query).timeout(wait + wait / 16 + 10 * SECOND)
+                })
                 .await
         };
         match self.is_multiplexed.load(Relaxed) {
@@ -254,10 +257,11 @@ impl Watcher {
         self.table_index
             .send_if_modified(|known| std::mem::replace(known, reply.index.max(*known)) < reply.index);
         if reply.is_http2 && !self.is_multiplexed.swap(true, Relaxed) {
-            let seats =
-                (0..LANES * SEATS_IN_LANE).rev().map(|seat| Connection::Multiplexed(seat / SEATS_IN_LANE));
-            self.free_lanes.lock().extend(seats);
-            self.seats.add_permits(LANES * SEATS_IN_LANE);
+            let slots = (0..WATCH_CONNECTIONS * SLOTS_PER_CONNECTION)
+                .rev()
+                .map(|slot| Connection::Multiplexed(slot / SLOTS_PER_CONNECTION));
+            self.free_streams.lock().extend(slots);
+            self.slots.add_permits(WATCH_CONNECTIONS * SLOTS_PER_CONNECTION);
         }
     }
 
@@ -276,7 +280,7 @@ impl Watcher {
         });
     }
 
-    /// Before trying again. During an outage only the scout, or else the probe, keeps calling.
+    /// Before trying again. During an outage only the index poller, or else the probe, keeps calling.
     async fn pause(&self) {
         sleep(SECOND.mul_f64(0.5 + fastrand::f64())).await;
         let _ = self.health().wait_for(|health| !matches!(health, Health::Unreachable(_))).await;

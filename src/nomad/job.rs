@@ -37,14 +37,14 @@ parts! {
         name: String,
         driver: String,
         config: Json,
-        identities: Vec<Identity>,
+        identities: Vec<IdentityBlock>,
         templates: Vec<Template>,
         services: Vec<Service>,
         lifecycle: Lifecycle,
         consul: Option<Json>,
     }
 
-    pub struct Identity {
+    pub struct IdentityBlock {
         name: String,
         file: bool,
         filepath: String,

@@ -52,7 +52,7 @@ pub struct Node {
 
 /// What an agent says of itself.
 #[derive(Deserialize)]
-pub struct Agent {
+pub struct AgentInfo {
     config: Json,
     stats: Json,
 }
@@ -101,7 +101,7 @@ impl Nomad {
         }
     }
 
-    pub async fn agent(&self) -> Result<Agent> {
+    pub async fn agent(&self) -> Result<AgentInfo> {
         self.get(&["agent", "self"], &[]).await
     }
 
@@ -155,7 +155,7 @@ impl Allocation {
     }
 }
 
-impl Agent {
+impl AgentInfo {
     /// `None` for an agent that is only a server.
     pub fn node_id(&self) -> Option<&str> {
         self.stats["client"]["node_id"].as_str()

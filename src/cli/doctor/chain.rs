@@ -7,12 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Report;
+use super::findings::Findings;
 use super::usage::KeptToken;
 use crate::cli::output::span;
 use crate::consul::{Consul, Login, Owner, Token, Urgency};
 use crate::fault::Fault;
-use crate::nomad::{Agent, Allocation};
+use crate::nomad::{AgentInfo, Allocation};
 use crate::task_dir::{Jwt, TaskDir};
 
 /// What Consul allows between its clock and a JWT's, unless the auth method says otherwise.
@@ -25,24 +25,24 @@ struct ReadBack {
 }
 
 pub async fn check(
-    report: &mut Report,
+    findings: &mut Findings,
     consul: &Consul,
-    agent: Option<&Agent>,
+    agent: Option<&AgentInfo>,
     alloc: &Allocation,
     task: &str,
     kept: Option<&KeptToken<'_>>,
 ) -> Result<()> {
     let subject = &format!("task {task}");
     if let Some(failure) = alloc.start_failure(task) {
-        report.fail(subject, format!("it did not start: {failure}"));
+        findings.fail(subject, format!("it did not start: {failure}"));
     }
     let Some(kept) = kept else { return Ok(()) };
     let Some(agent) = agent else {
-        report.skip(subject, "to try its login, NOMAD_TOKEN must have agent:read");
+        findings.skip(subject, "to try its login, NOMAD_TOKEN must have agent:read");
         return Ok(());
     };
     if agent.node_id() != Some(&alloc.node_id) {
-        report.skip(
+        findings.skip(
             subject,
             format!("to try its login, run this on node {:.8}, with NOMAD_ADDR at that agent", alloc.node_id),
         );
@@ -50,22 +50,22 @@ pub async fn check(
     }
     let dir = TaskDir { alloc_dir: agent.alloc_dir().join(&alloc.id), task: task.into() };
     if !alloc.is_running(task) && !kept.identity().is_in(&dir) {
-        report.skip(subject, "it is not running and has no JWT, so no login is tried");
+        findings.skip(subject, "it is not running and has no JWT, so no login is tried");
         return Ok(());
     }
-    let Some(jwt) = report.require(subject, kept.identity().read(&dir, &alloc.id)) else { return Ok(()) };
+    let Some(jwt) = findings.require(subject, kept.identity().read(&dir, &alloc.id)) else { return Ok(()) };
     let Jwt { text, claims, identity } = &jwt;
     let Some(left) = claims.exp.and_then(|end| u64::try_from(end - Timestamp::now().as_second()).ok()) else {
         let message = "its JWT has expired: Nomad renews it while the task runs and its servers answer; check the clock too";
         if !alloc.is_running(task) {
-            report.skip(subject, message)
+            findings.skip(subject, message)
         } else {
-            report.fail(subject, message)
+            findings.fail(subject, message)
         }
         return Ok(());
     };
     let audience = claims.aud.clone().unwrap_or_default();
-    report.ok(
+    findings.ok(
         subject,
         format!(
             "the JWT of identity {identity:?} is its own, is for {audience}, and lasts another {}",
@@ -84,28 +84,28 @@ pub async fn check(
         task: task.into(),
     };
     let login = Login { jwt: text, auth_method: kept.auth_method(), owner: &owner, urgency: Urgency::First };
-    let Some(token) = report.require(subject, consul.login(login).await) else { return Ok(()) };
+    let Some(token) = findings.require(subject, consul.login(login).await) else { return Ok(()) };
     let logged_in = Timestamp::now();
-    report.ok(subject, "the auth method accepts the JWT and its audience, and a binding rule matches");
+    findings.ok(subject, "the auth method accepts the JWT and its audience, and a binding rule matches");
 
     if let Some(ReadBack { create_time }) =
-        report.require(subject, persist(async || read_back(consul, &token).await).await)
+        findings.require(subject, persist(async || read_back(consul, &token).await).await)
     {
         let life = token
             .lifetime
             .map_or("never expires".into(), |life| format!("lives for {}", span(life.as_secs())));
-        report.ok(subject, format!("the token works here, and {life}"));
+        findings.ok(subject, format!("the token works here, and {life}"));
         match logged_in.duration_since(create_time).abs() {
-            skew if skew < CLOCK_LEEWAY => report.ok(subject, "this node's clock agrees with Consul's"),
-            skew => report.fail(
+            skew if skew < CLOCK_LEEWAY => findings.ok(subject, "this node's clock agrees with Consul's"),
+            skew => findings.fail(
                 subject,
                 format!("this node's clock is {}s off Consul's: synchronise them", skew.as_secs()),
             ),
         }
     }
     match persist(async || consul.logout(&token).await).await {
-        Ok(()) => report.ok(subject, "the token is logged out again"),
-        Err(fault) => report.fail(
+        Ok(()) => findings.ok(subject, "the token is logged out again"),
+        Err(fault) => findings.fail(
             subject,
             format!("run `consul acl token delete -id {}`, as the logout failed: {fault}", token.accessor),
         ),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Report;
-use crate::cli::access::Access;
+use super::findings::Findings;
+use crate::cli::clients::Clients;
 use crate::consul::{Login, Owner, Urgency};
 use crate::fault::Cause;
 use crate::secret::Secret;
@@ -16,23 +16,27 @@ pub enum Datacenter {
 }
 
 /// In `methods`, `None` stands for the plugin's own.
-pub async fn check(report: &mut Report, access: &Access, methods: BTreeSet<Option<&str>>) -> Datacenter {
-    let (consul, agent) = (&access.consul, &access.consul.local().agent);
-    if report.require("consul", agent.leader().await).is_none() {
+pub async fn check(
+    findings: &mut Findings,
+    clients: &Clients,
+    methods: BTreeSet<Option<&str>>,
+) -> Datacenter {
+    let (consul, agent) = (&clients.consul, &clients.consul.local().agent);
+    if findings.require("consul", agent.leader().await).is_none() {
         return Datacenter::Unknown;
     }
     let protection = if agent.address.uses_tls() { "over TLS" } else { "without TLS" };
-    report.ok("consul", format!("it answers at {}, {protection}, and has a leader", agent.address.text));
-    let Some(replication) = report.require("acls", agent.replication().await) else {
+    findings.ok("consul", format!("it answers at {}, {protection}, and has a leader", agent.address.text));
+    let Some(replication) = findings.require("acls", agent.replication().await) else {
         return Datacenter::Unknown;
     };
-    report.ok("acls", "they are on");
+    findings.ok("acls", "they are on");
     let datacenter = match (replication.enabled, &*replication.replication_type) {
         (true, "policies") => Datacenter::LacksReplication,
         _ => Datacenter::DoesLogins,
     };
     if datacenter == Datacenter::DoesLogins {
-        report.ok(
+        findings.ok(
             "replication",
             if replication.enabled { "tokens are replicated" } else { "this is the primary" },
         );
@@ -43,16 +47,15 @@ pub async fn check(report: &mut Report, access: &Access, methods: BTreeSet<Optio
         let (jwt, owner) = (Secret::new("not-a-jwt"), Owner::default());
         let probe = consul.login(Login { jwt: &jwt, auth_method, owner: &owner, urgency: Urgency::First });
         match probe.await.err().filter(|fault| fault.cause != Cause::Jwt) {
-            None => {
-                report.ok("auth method", format!("{:?} exists", auth_method.unwrap_or(consul.auth_method())))
-            }
+            None => findings
+                .ok("auth method", format!("{:?} exists", auth_method.unwrap_or(consul.auth_method()))),
             // Away from a node we cannot know which method its plugin uses.
             Some(fault)
-                if auth_method.is_none() && access.plugin.is_err() && fault.cause == Cause::AuthMethod =>
+                if auth_method.is_none() && clients.plugin.is_err() && fault.cause == Cause::AuthMethod =>
             {
-                report.skip("auth method", fault);
+                findings.skip("auth method", fault);
             }
-            Some(fault) => report.fail("auth method", fault),
+            Some(fault) => findings.fail("auth method", fault),
         }
     }
     datacenter

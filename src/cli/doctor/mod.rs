@@ -2,10 +2,10 @@
 
 mod chain;
 mod consul;
+mod findings;
 mod native;
 mod node;
 mod options;
-mod report;
 mod traps;
 mod usage;
 
@@ -13,9 +13,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use self::report::Report;
-use super::Format;
-use super::access::Access;
+use self::findings::Findings;
+use super::clients::Clients;
+use super::output::Format;
 use crate::nomad::{Group, Job, Nomad};
 
 #[derive(clap::Args)]
@@ -59,25 +59,25 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
         Vec::from_iter(tasks().map(|task| &*task.name)).join(", ")
     );
 
-    let mut report = Report::new(format);
-    let access = Access::new(state_dir).await?;
+    let mut findings = Findings::new(format);
+    let clients = Clients::new(state_dir).await?;
     let agent = nomad.agent().await;
     // A job file is often checked far from any node, and a job without keeper needs no plugin.
     let needs_plugin = file.is_none() && (job.is_none() || tasks().any(usage::is_ours));
-    node::check(&mut report, &access.plugin, &agent, needs_plugin);
-    if let (None, Ok(status)) = (job, &access.plugin) {
-        node::check_tokens(&mut report, status);
+    node::check(&mut findings, &clients.plugin, &agent, needs_plugin);
+    if let (None, Ok(status)) = (job, &clients.plugin) {
+        node::check_tokens(&mut findings, status);
     }
     let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
     let methods = kept.iter().map(|token| token.auth_method()).chain(job.is_none().then_some(None));
-    let datacenter = consul::check(&mut report, &access, methods.collect()).await;
+    let datacenter = consul::check(&mut findings, &clients, methods.collect()).await;
 
     if job.is_some() {
         let cluster =
-            native::Cluster::ask(&mut report, &nomad, agent.as_ref().ok(), alloc.as_ref(), &access).await;
+            native::Cluster::ask(&mut findings, &nomad, agent.as_ref().ok(), alloc.as_ref(), &clients).await;
         for group in &groups {
             let problems = [traps::find(group), native::find(group, &cluster, datacenter)].concat();
-            report.all_clear_or(
+            findings.all_clear_or(
                 &format!("group {}", group.name),
                 "these checks found no fault in it",
                 problems,
@@ -88,8 +88,9 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
         let is_wanted = |name: &str| wanted_task.is_none_or(|wanted| wanted == name);
         for task in tasks().filter(|task| is_wanted(&task.name)) {
             let token = kept.iter().find(|token| token.task.name == task.name);
-            chain::check(&mut report, &access.consul, agent.as_ref().ok(), alloc, &task.name, token).await?;
+            chain::check(&mut findings, &clients.consul, agent.as_ref().ok(), alloc, &task.name, token)
+                .await?;
         }
     }
-    report.finish()
+    findings.finish()
 }

@@ -2,12 +2,12 @@
 
 use serde_json::Value as Json;
 
-use super::Report;
 use super::consul::Datacenter;
+use super::findings::Findings;
 use super::usage::kept_tokens;
-use crate::cli::access::Access;
+use crate::cli::clients::Clients;
 use crate::fault::Cause;
-use crate::nomad::{Agent, Allocation, Group, Nomad, Service, Task};
+use crate::nomad::{AgentInfo, Allocation, Group, Nomad, Service, Task};
 use crate::plugin::DRIVER;
 
 type Version = [u32; 3];
@@ -29,20 +29,21 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn ask(
-        report: &mut Report,
+        findings: &mut Findings,
         nomad: &Nomad,
-        agent: Option<&Agent>,
+        agent: Option<&AgentInfo>,
         alloc: Option<&Allocation>,
-        access: &Access,
+        clients: &Clients,
     ) -> Self {
         let Some(agent) = agent else {
-            report.skip("nomad", "without the agent, the faults of Nomad's own tokens are not looked for");
+            findings.skip("nomad", "without the agent, the faults of Nomad's own tokens are not looked for");
             return Self::default();
         };
-        let mut nodes = nomad.nodes().await.map_err(|error| report.skip("nomad", error)).unwrap_or_default();
+        let mut nodes =
+            nomad.nodes().await.map_err(|error| findings.skip("nomad", error)).unwrap_or_default();
         nodes.retain(|node| alloc.map_or(node.status != "down", |alloc| alloc.node_id == node.id));
         if agent.node_id().is_none() {
-            report.skip(
+            findings.skip(
                 "nomad",
                 "this agent is no client, so whether clients have a Consul token is not checked",
             );
@@ -50,7 +51,7 @@ impl Cluster {
         let mut expiring_methods = [None, None];
         for (name, slot) in agent.auth_methods().into_iter().zip(&mut expiring_methods) {
             let path = ["acl", "auth-method", name];
-            match access.consul.local().agent.get::<Json>(&path, access.operator_token.as_ref()).await {
+            match clients.consul.local().agent.get::<Json>(&path, clients.operator_token.as_ref()).await {
                 Ok(method) => {
                     *slot = method["MaxTokenTTL"]
                         .as_str()
@@ -63,7 +64,7 @@ impl Cluster {
                     let reason = format!(
                         "to look for MaxTokenTTL on {name:?}, set CONSUL_HTTP_TOKEN to one with acl:read: {fault}"
                     );
-                    report.skip("auth method", reason);
+                    findings.skip("auth method", reason);
                     break;
                 }
             }

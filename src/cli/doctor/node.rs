@@ -2,22 +2,30 @@
 
 use anyhow::Result;
 
-use super::Report;
+use super::findings::Findings;
 use crate::cli::output::short;
-use crate::nomad::Agent;
+use crate::nomad::AgentInfo;
 use crate::plugin::{BINARY, NodeStatus};
 use crate::sandbox::Isolation;
 
-pub fn check(report: &mut Report, plugin: &Result<NodeStatus>, agent: &Result<Agent>, needs_plugin: bool) {
+pub fn check(
+    findings: &mut Findings,
+    plugin: &Result<NodeStatus>,
+    agent: &Result<AgentInfo>,
+    needs_plugin: bool,
+) {
     if let Err(error) = agent {
-        report.skip("nomad", error);
+        findings.skip("nomad", error);
     }
     let status = match plugin {
         Ok(status) => status,
-        Err(_) if !needs_plugin => return report.skip("plugin", "none answers here, so no node is checked"),
+        Err(_) if !needs_plugin => {
+            return findings.skip("plugin", "none answers here, so no node is checked");
+        }
         Err(error) => {
-            let dir = agent.as_ref().ok().filter(|agent| agent.node_id().is_some()).map(Agent::plugin_dir);
-            return report.fail("plugin", match dir {
+            let dir =
+                agent.as_ref().ok().filter(|agent| agent.node_id().is_some()).map(AgentInfo::plugin_dir);
+            return findings.fail("plugin", match dir {
                 Some(dir) if matches!(dir.join(BINARY).try_exists(), Ok(false)) => {
                     format!("it is not installed: run `{BINARY} install --plugin-dir {}`", dir.display())
                 }
@@ -27,21 +35,21 @@ pub fn check(report: &mut Report, plugin: &Result<NodeStatus>, agent: &Result<Ag
         }
     };
     let problems = status.upgrade_refused.iter().chain(&status.tasks.refused).cloned().collect();
-    report.all_clear_or("plugin", &format!("version {} is installed and loaded", status.version), problems);
+    findings.all_clear_or("plugin", &format!("version {} is installed and loaded", status.version), problems);
 
     match (status.sandbox, status.sandbox.check()) {
-        (Isolation::Off, _) => report.ok("kernel", "the sandbox is switched off"),
+        (Isolation::Off, _) => findings.ok("kernel", "the sandbox is switched off"),
         (_, Ok(())) => {
-            report.ok("kernel", format!("the sandbox enforces: {}", status.sandbox_enforces.join(", ")))
+            findings.ok("kernel", format!("the sandbox enforces: {}", status.sandbox_enforces.join(", ")))
         }
         (_, Err(error)) if needs_plugin => {
-            report.fail("kernel", format!("{error:#}. Companions work without it"))
+            findings.fail("kernel", format!("{error:#}. Companions work without it"))
         }
-        (_, Err(error)) => report.skip("kernel", error),
+        (_, Err(error)) => findings.skip("kernel", error),
     }
 }
 
-pub fn check_tokens(report: &mut Report, status: &NodeStatus) {
+pub fn check_tokens(findings: &mut Findings, status: &NodeStatus) {
     let degraded: Vec<_> = status.tasks.tokens.iter().filter(|token| token.fault.is_some()).collect();
     let problem = degraded.first().map(|first| {
         format!(
@@ -50,5 +58,5 @@ pub fn check_tokens(report: &mut Report, status: &NodeStatus) {
             short(&first.owner.alloc_id)
         )
     });
-    report.all_clear_or("tokens", "none is degraded", problem.into_iter().collect());
+    findings.all_clear_or("tokens", "none is degraded", problem.into_iter().collect());
 }

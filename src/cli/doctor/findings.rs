@@ -6,8 +6,7 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::cli::Format;
-use crate::cli::output::{plain, print, print_json, progress};
+use crate::cli::output::{Format, plain, print, print_json, progress};
 use crate::word::word;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -26,12 +25,12 @@ struct Finding {
     message: String,
 }
 
-pub struct Report {
+pub struct Findings {
     format: Format,
     findings: Vec<Finding>,
 }
 
-impl Report {
+impl Findings {
     pub fn new(format: Format) -> Self {
         progress("Checking...");
         Self { format, findings: Vec::new() }

@@ -10,13 +10,13 @@ use crate::env::variable;
 use crate::plugin::{NodeStatus, ask_status};
 use crate::secret::Secret;
 
-pub struct Access {
+pub struct Clients {
     pub plugin: Result<NodeStatus>,
     pub consul: Consul,
     pub operator_token: Option<Secret>,
 }
 
-impl Access {
+impl Clients {
     pub async fn new(state_dir: &Path) -> Result<Self> {
         let plugin = ask_status(state_dir).await;
         let consul = match &plugin {
