@@ -11,7 +11,7 @@ use nix::sys::signal::{SIGKILL, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::meter::Counters;
+use super::meter::CounterFile;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -121,8 +121,8 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn oom_counter(&self) -> std::io::Result<Counters> {
-        Counters::open(self, if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
+    pub(super) fn oom_counter(&self) -> std::io::Result<CounterFile> {
+        CounterFile::open(self, if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
     }
 
     /// Kills whatever is still inside, as after the death of a supervisor that had no PID namespace.

@@ -31,10 +31,10 @@ impl Usage {
 pub struct Meter {
     is_v2: bool,
     /// Changes whenever the task runs, however briefly.
-    pulse: Counters,
-    cpu: Counters,
-    total: Counters,
-    memory: Counters,
+    pulse: CounterFile,
+    cpu: CounterFile,
+    total: CounterFile,
+    memory: CounterFile,
     last: Option<(u64, Usage)>,
     repeats: u8,
 }
@@ -42,7 +42,7 @@ pub struct Meter {
 impl Meter {
     pub fn open(cgroup: &Cgroup) -> io::Result<Self> {
         let is_v2 = matches!(cgroup, Cgroup::V2(_));
-        let open = |v2, v1| Counters::open(cgroup, if is_v2 { v2 } else { v1 });
+        let open = |v2, v1| CounterFile::open(cgroup, if is_v2 { v2 } else { v1 });
         Ok(Self {
             is_v2,
             pulse: open("cpu.stat", "cpuacct.usage")?,
@@ -79,9 +79,9 @@ impl Meter {
 }
 
 /// A file of a cgroup, kept open: finding it costs more than reading it.
-pub(super) struct Counters(File);
+pub(super) struct CounterFile(File);
 
-impl Counters {
+impl CounterFile {
     pub fn open(cgroup: &Cgroup, name: &str) -> io::Result<Self> {
         File::open(cgroup.file(name)).map(Self)
     }

@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Gid, setgroups, setresgid, setresuid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use super::meter::Counters;
+use super::meter::CounterFile;
 use super::plan::{Isolation, Plan};
 use super::{Cgroup, EmptyMountNs, User, landlock as rules, mounts};
 
@@ -22,7 +22,7 @@ pub struct Sandbox {
     capabilities: CapabilitySet,
     oom_score_adj: i32,
     cgroup_entries: Vec<File>,
-    oom_counter: Option<Counters>,
+    oom_counter: Option<CounterFile>,
     file_rules: Option<RulesetCreated>,
 }
 

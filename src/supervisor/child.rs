@@ -25,7 +25,7 @@ use crate::sys::{self, SingleThreaded};
 const START_TIMEOUT_MS: u16 = 10_000;
 
 pub struct Spawner {
-    pub alone: SingleThreaded,
+    pub single_threaded: SingleThreaded,
     pub sandbox: Sandbox,
     pub env: Variables,
 }
@@ -36,11 +36,11 @@ impl Spawner {
         let (command, args) = argv.split_first().context("name a command to run")?;
         let (outcome, report) =
             pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (File::from(read), File::from(write)))?;
-        let Some(child) = self.alone.fork()? else {
+        let Some(child) = self.single_threaded.fork()? else {
             if let Err(error) = self.prepare(stdio) {
                 SingleThreaded::abandon_child(&report, &error);
             }
-            self.alone.finish_child(&report, || match self.exec(command, args, variables) {
+            self.single_threaded.finish_child(&report, || match self.exec(command, args, variables) {
                 Err(error) => error,
             })
         };
@@ -70,18 +70,18 @@ impl Spawner {
                 OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
                 Mode::empty(),
             )?;
-            self.hand_over(&theirs)?;
+            self.chown_to_task(&theirs)?;
             return Ok((self.spawn(argv, variables, [theirs.as_fd(); 3])?, vec![ours]));
         }
         let pipe = || pipe_with(PipeFlags::CLOEXEC);
         let [(stdin, input), (output, stdout), (errors, stderr)] = [pipe()?, pipe()?, pipe()?];
         let theirs = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
-        theirs.iter().try_for_each(|end| self.hand_over(end))?;
+        theirs.iter().try_for_each(|end| self.chown_to_task(end))?;
         Ok((self.spawn(argv, variables, theirs)?, vec![input, output, errors]))
     }
 
     /// So that the task can open it again as `/dev/stdout`.
-    pub fn hand_over(&self, stream: impl AsFd) -> io::Result<()> {
+    pub fn chown_to_task(&self, stream: impl AsFd) -> io::Result<()> {
         fchown(stream, Some(self.sandbox.user.uid), None)
     }
 

@@ -42,13 +42,13 @@ impl Collector {
     /// Moves one chunk, and returns whether there was any.
     pub fn collect(&mut self) -> bool {
         let waiting = rustix::io::ioctl_fionread(&self.pipe).map_or(CHUNK, |bytes| CHUNK.min(bytes as usize));
-        let is_bulk = waiting >= BULK && self.rotator.takes_unread(waiting);
+        let is_bulk = waiting >= BULK && self.rotator.fits_unscanned(waiting);
         if is_bulk && self.relay.is_none() {
             self.relay = pipe_of(CHUNK).ok();
         }
         if let Some((outlet, inlet)) = self.relay.as_ref().filter(|_| is_bulk) {
             let length = splice(&self.pipe, None, inlet, None, waiting, SpliceFlags::NONBLOCK).unwrap_or(0);
-            self.rotator.pour(outlet.take(length as u64));
+            self.rotator.write_from(outlet.take(length as u64));
             return length > 0;
         }
         let mut lines = vec![0; waiting];

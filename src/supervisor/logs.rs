@@ -13,7 +13,7 @@ use super::rotation::Rotator;
 use crate::dir::Dir;
 use crate::sys::path_of;
 
-pub struct Stream {
+pub struct LogStream {
     /// Held for as long as we live, so that a restart of the process does not end the stream.
     task_end: OwnedFd,
     sink: Sink,
@@ -29,7 +29,7 @@ enum Sink {
     },
 }
 
-impl Stream {
+impl LogStream {
     pub fn open(logs: &Logs, stream: &str) -> Result<Self> {
         if logs.is_disabled {
             return Ok(Self {
@@ -87,7 +87,7 @@ impl Stream {
                     std::thread::sleep(Duration::from_millis(2));
                 }
             }
-            // If log_collection was changed under us, a logmon waits here with an old file open. KillPolicy
+            // If log_collection was changed under us, a logmon waits here with an old file open. Ending
             // its stream makes Nomad start a fresh one for the next run.
             Sink::Files { collector, fifo_name } => {
                 _ = collector.rotator.dir().open_fifo(fifo_name, OFlags::WRONLY)

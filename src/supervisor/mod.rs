@@ -7,7 +7,7 @@
 
 mod child;
 mod collector;
-mod family;
+mod descendants;
 mod logs;
 mod protocol;
 mod rotation;
@@ -58,16 +58,16 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>
 }
 
 pub fn run() -> Result<()> {
-    let alone = SingleThreaded::claim()?;
+    let single_threaded = SingleThreaded::claim()?;
     SigSet::all().thread_block()?;
     let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
     let records = Records::open(&launch.run_dir)?;
     let listener = io::stdout().as_fd().try_clone_to_owned()?;
     let empty_ns = EmptyMountNs(io::stderr().as_fd().try_clone_to_owned()?);
 
-    let exit = match detach(alone, &launch) {
+    let exit = match detach(single_threaded, &launch) {
         Ok(false) => return Ok(()),
-        Ok(true) => serve::until_exit(alone, launch, empty_ns, &listener),
+        Ok(true) => serve::until_exit(single_threaded, launch, empty_ns, &listener),
         Err(error) => Err(error),
     };
     // The socket closes after this, which is how the plugin knows to look.
@@ -75,9 +75,9 @@ pub fn run() -> Result<()> {
 }
 
 /// Forks, and returns whether this is the process that goes on.
-fn detach(alone: SingleThreaded, launch: &Launch) -> Result<bool> {
+fn detach(single_threaded: SingleThreaded, launch: &Launch) -> Result<bool> {
     Sandbox::prepare(&launch.plan)?;
-    if alone.fork()?.is_some() {
+    if single_threaded.fork()?.is_some() {
         return Ok(false);
     }
     setsid()?;

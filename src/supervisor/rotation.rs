@@ -47,12 +47,12 @@ impl Rotator {
     }
 
     /// Whether this much is too far from the end of the file for its lines to matter.
-    pub fn takes_unread(&self, length: usize) -> bool {
+    pub fn fits_unscanned(&self, length: usize) -> bool {
         self.file.as_ref().is_some_and(|(_, room)| leaves_a_line(length as u64, *room))
     }
 
-    /// Like [`Self::write`], for a chunk that it [takes unread](Self::takes_unread).
-    pub fn pour(&mut self, mut chunk: Take<impl Read>) {
+    /// Like [`Self::write`], for a chunk that it [can take unscanned](Self::fits_unscanned).
+    pub fn write_from(&mut self, mut chunk: Take<impl Read>) {
         if let Some((file, room)) = &mut self.file {
             // The kernel splices into no file that is open for appending.
             let _ = fcntl_setfl(&*file, OFlags::empty());

@@ -13,9 +13,9 @@ use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use super::child::Spawner;
-use super::logs::Stream;
-use super::stop_state::{Aim, StopState};
-use super::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, family, receive, send};
+use super::logs::LogStream;
+use super::stop_state::{Goal, StopState};
+use super::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, descendants, receive, send};
 use crate::config::Signal;
 use crate::sandbox::{EmptyMountNs, Sandbox};
 use crate::sys::SingleThreaded;
@@ -29,13 +29,13 @@ struct Supervisor {
     argv: Vec<String>,
     accessor: Option<String>,
     null: File,
-    logs: [Stream; 2],
-    main: Main,
-    life: StopState,
+    logs: [LogStream; 2],
+    main: MainProcess,
+    stop_state: StopState,
     clients: Vec<Client>,
 }
 
-enum Main {
+enum MainProcess {
     Running {
         pid: Pid,
         oom_kills_before: u64,
@@ -58,7 +58,7 @@ enum Awaits {
 }
 
 pub fn until_exit(
-    alone: SingleThreaded,
+    single_threaded: SingleThreaded,
     launch: Launch,
     empty_ns: EmptyMountNs,
     listener: &OwnedFd,
@@ -66,12 +66,12 @@ pub fn until_exit(
     let Launch { argv, env, accessor, logs, plan, .. } = launch;
     let child_ended =
         SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let logs = [Stream::open(&logs, "stdout")?, Stream::open(&logs, "stderr")?];
+    let logs = [LogStream::open(&logs, "stdout")?, LogStream::open(&logs, "stderr")?];
     let null = File::open("/dev/null")?;
-    let spawner = Spawner { alone, env, sandbox: Sandbox::enter(plan, empty_ns)? };
-    logs.iter().filter(|log| !log.is_disabled()).try_for_each(|log| spawner.hand_over(log.task_end()))?;
+    let spawner = Spawner { single_threaded, env, sandbox: Sandbox::enter(plan, empty_ns)? };
+    logs.iter().filter(|log| !log.is_disabled()).try_for_each(|log| spawner.chown_to_task(log.task_end()))?;
 
-    let main = Main::Ended(Exit::Failed("not started".into()));
+    let main = MainProcess::Ended(Exit::Failed("not started".into()));
     let mut supervisor = Supervisor {
         spawner,
         argv,
@@ -79,11 +79,11 @@ pub fn until_exit(
         null,
         logs,
         main,
-        life: StopState::default(),
+        stop_state: StopState::default(),
         clients: Vec::new(),
     };
     let exit = supervisor.start().and_then(|()| supervisor.serve(listener, &child_ended));
-    supervisor.logs.into_iter().for_each(Stream::finish);
+    supervisor.logs.into_iter().for_each(LogStream::finish);
     // On a full disk, this is all that they will get.
     for client in supervisor.clients.iter().filter(|client| client.awaits == Awaits::TaskExit) {
         exit.iter().for_each(|exit| _ = send(&client.socket, &Reply::Exited(exit.clone()), &[]));
@@ -98,7 +98,7 @@ impl Supervisor {
         let oom_kills_before = self.spawner.sandbox.oom_kills();
         let stdio = [self.null.as_fd(), self.logs[0].task_end(), self.logs[1].task_end()];
         let pid = self.spawner.spawn(&self.argv, &Variables::new(), stdio)?;
-        (self.main, self.life) = (Main::Running { pid, oom_kills_before }, StopState::default());
+        (self.main, self.stop_state) = (MainProcess::Running { pid, oom_kills_before }, StopState::default());
         Ok(())
     }
 
@@ -106,11 +106,11 @@ impl Supervisor {
         loop {
             let sources = [listener.as_fd(), child_ended.as_fd()].into_iter();
             let sources = sources.chain(self.clients.iter().map(|client| client.socket.as_fd()));
-            let sources = sources.chain(self.logs.iter().filter_map(Stream::source));
+            let sources = sources.chain(self.logs.iter().filter_map(LogStream::source));
             let mut polled: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
             let timeout = match self.main {
-                Main::Running { .. } => self.life.kill_at.map(|due| due.since(Moment::now())),
-                Main::Ended(_) => Some(SWEEP_INTERVAL),
+                MainProcess::Running { .. } => self.stop_state.kill_at.map(|due| due.since(Moment::now())),
+                MainProcess::Ended(_) => Some(SWEEP_INTERVAL),
             };
             let _ = poll(
                 &mut polled,
@@ -124,7 +124,7 @@ impl Supervisor {
                 log.collect();
             }
             for (client, is_ready) in std::mem::take(&mut self.clients).into_iter().zip(clients_ready) {
-                let kept = if *is_ready { self.attend(client) } else { Some(client) };
+                let kept = if *is_ready { self.read_request(client) } else { Some(client) };
                 self.clients.extend(kept);
             }
             if has_caller
@@ -132,10 +132,10 @@ impl Supervisor {
             {
                 self.clients.push(Client { socket, awaits: Awaits::Request });
             }
-            if let Some(signal) = self.life.escalate(Moment::now()) {
+            if let Some(signal) = self.stop_state.escalate(Moment::now()) {
                 self.signal(signal);
             }
-            if has_zombie || matches!(self.main, Main::Ended(_)) {
+            if has_zombie || matches!(self.main, MainProcess::Ended(_)) {
                 let _ = child_ended.read_signal();
                 if let Some(exit) = self.reap()? {
                     return Ok(exit);
@@ -153,10 +153,12 @@ impl Supervisor {
             }
         };
         match &self.main {
-            Main::Running { .. } => {}
-            Main::Ended(_) if has_children => family::kill_all(),
-            Main::Ended(exit) if self.life.aim != Aim::Restart => return Ok(Some(exit.clone())),
-            Main::Ended(_) => {
+            MainProcess::Running { .. } => {}
+            MainProcess::Ended(_) if has_children => descendants::kill_all(),
+            MainProcess::Ended(exit) if self.stop_state.goal != Goal::Restart => {
+                return Ok(Some(exit.clone()));
+            }
+            MainProcess::Ended(_) => {
                 self.start().context("restart for a new Consul token")?;
                 self.answer(Awaits::Restart, &Reply::Done);
             }
@@ -170,14 +172,14 @@ impl Supervisor {
             None => Exit::Signal { signal: status.terminating_signal().unwrap_or_default(), oom_killed },
         };
         match self.main {
-            Main::Running { pid: main, oom_kills_before } if main == pid => {
-                self.main = Main::Ended(exit(
-                    self.life.aim == Aim::Run && self.spawner.sandbox.oom_kills() > oom_kills_before,
+            MainProcess::Running { pid: main, oom_kills_before } if main == pid => {
+                self.main = MainProcess::Ended(exit(
+                    self.stop_state.goal == Goal::Run && self.spawner.sandbox.oom_kills() > oom_kills_before,
                 ));
             }
             _ if self.clients.iter().any(|client| client.awaits == Awaits::ExitOf(pid)) => {
                 self.answer(Awaits::ExitOf(pid), &Reply::Exited(exit(false)));
-                family::kill_session(pid);
+                descendants::kill_session(pid);
             }
             _ => {}
         }
@@ -190,11 +192,11 @@ impl Supervisor {
     }
 
     /// Reads from a client, and returns it if it has more to hear.
-    fn attend(&mut self, Client { socket, awaits }: Client) -> Option<Client> {
+    fn read_request(&mut self, Client { socket, awaits }: Client) -> Option<Client> {
         if awaits != Awaits::Request {
             // After its request a client can only hang up.
             if let Awaits::ExitOf(command) = awaits {
-                family::kill_session(command);
+                descendants::kill_session(command);
             }
             return None;
         }
@@ -216,16 +218,16 @@ impl Supervisor {
                 return Ok(Some(Awaits::TaskExit));
             }
             Request::Signal(signal) => self.signal(signal),
-            Request::Stop(ending) => self.end(Aim::Stop, ending),
+            Request::Stop(policy) => self.request_end(Goal::Stop, policy),
             Request::Notify { accessor, notice, variables } => {
                 self.spawner.env.extend(variables);
                 if self.accessor.replace(accessor.clone()) != Some(accessor) {
                     match notice {
                         Notice::Signal(signal) => self.signal(signal),
-                        Notice::Restart(ending) => self.end(Aim::Restart, ending),
+                        Notice::Restart(policy) => self.request_end(Goal::Restart, policy),
                     }
                 }
-                if self.life.aim == Aim::Restart {
+                if self.stop_state.goal == Goal::Restart {
                     return Ok(Some(Awaits::Restart));
                 }
             }
@@ -235,7 +237,7 @@ impl Supervisor {
                 return Ok(Some(Awaits::ExitOf(command)));
             }
             Request::Usage => {
-                reply(Reply::Usage(family::usage()));
+                reply(Reply::Usage(descendants::usage()));
                 return Ok(None);
             }
         }
@@ -243,17 +245,17 @@ impl Supervisor {
         Ok(None)
     }
 
-    fn end(&mut self, aim: Aim, ending: KillPolicy) {
+    fn request_end(&mut self, goal: Goal, policy: KillPolicy) {
         // A process that has ended by itself is Nomad's to restart, and its exit must be reported.
-        let is_over = matches!(self.main, Main::Ended(_)) && self.life.aim == Aim::Run;
-        if !is_over && let Some(signal) = self.life.end(aim, ending, Moment::now()) {
+        let is_over = matches!(self.main, MainProcess::Ended(_)) && self.stop_state.goal == Goal::Run;
+        if !is_over && let Some(signal) = self.stop_state.request(goal, policy, Moment::now()) {
             self.signal(signal);
         }
     }
 
     /// A child keeps its id until we reap it, so this cannot reach a bystander.
     fn signal(&self, Signal(signal): Signal) {
-        if let Main::Running { pid, .. } = self.main {
+        if let MainProcess::Running { pid, .. } = self.main {
             let _ = kill(pid, signal);
         }
     }

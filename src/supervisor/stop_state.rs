@@ -5,7 +5,7 @@ use crate::config::Signal;
 use crate::time::Moment;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Aim {
+pub enum Goal {
     #[default]
     Run,
     Restart,
@@ -15,28 +15,28 @@ pub enum Aim {
 
 #[derive(Debug, Default)]
 pub struct StopState {
-    pub aim: Aim,
+    pub goal: Goal,
     pub kill_at: Option<Moment>,
 }
 
 impl StopState {
     /// The signal to send now, if any.
-    pub fn end(
+    pub fn request(
         &mut self,
-        aim: Aim,
+        goal: Goal,
         KillPolicy { signal, timeout }: KillPolicy,
         now: Moment,
     ) -> Option<Signal> {
         let due = now + timeout;
-        if aim < self.aim {
+        if goal < self.goal {
             return None;
         }
-        if aim == self.aim {
+        if goal == self.goal {
             // Asking again can hurry the end, but cannot put it off.
             self.kill_at = self.kill_at.map(|pending| pending.min(due));
             return None;
         }
-        (self.aim, self.kill_at) = (aim, Some(due));
+        (self.goal, self.kill_at) = (goal, Some(due));
         Some(signal).filter(|_| !timeout.is_zero())
     }
 
@@ -61,18 +61,18 @@ mod tests {
 
     #[test]
     fn a_process_is_asked_once_and_killed_at_the_first_deadline() {
-        let mut life = StopState::default();
-        assert_eq!(life.end(Aim::Stop, within(5), at(0)), Some(Signal::INTERRUPT));
-        assert_eq!(life.end(Aim::Stop, within(5), at(3)), None);
-        assert_eq!([4, 5, 6].map(|now| life.escalate(at(now))), [None, Some(Signal::KILL), None]);
+        let mut stop_state = StopState::default();
+        assert_eq!(stop_state.request(Goal::Stop, within(5), at(0)), Some(Signal::INTERRUPT));
+        assert_eq!(stop_state.request(Goal::Stop, within(5), at(3)), None);
+        assert_eq!([4, 5, 6].map(|now| stop_state.escalate(at(now))), [None, Some(Signal::KILL), None]);
     }
 
     #[test]
     fn a_stop_overrides_a_restart_with_its_own_signal_and_timeout() {
-        let mut life = StopState::default();
-        life.end(Aim::Restart, within(5), at(0));
-        assert_eq!(life.end(Aim::Stop, within(30), at(1)), Some(Signal::INTERRUPT));
-        assert_eq!(life.end(Aim::Restart, within(0), at(2)), None);
-        assert_eq!((life.aim, life.kill_at), (Aim::Stop, Some(at(31))));
+        let mut stop_state = StopState::default();
+        stop_state.request(Goal::Restart, within(5), at(0));
+        assert_eq!(stop_state.request(Goal::Stop, within(30), at(1)), Some(Signal::INTERRUPT));
+        assert_eq!(stop_state.request(Goal::Restart, within(0), at(2)), None);
+        assert_eq!((stop_state.goal, stop_state.kill_at), (Goal::Stop, Some(at(31))));
     }
 }

@@ -24,13 +24,13 @@ pub fn kill_all() {
     match getpid().as_raw() {
         // For the first process of a namespace, this means all others in it, at one stroke.
         1 => _ = kill(Pid::from_raw(-1), SIGKILL),
-        _ => descendants().iter().for_each(|process| _ = kill(Pid::from_raw(process.pid), SIGKILL)),
+        _ => list().iter().for_each(|process| _ = kill(Pid::from_raw(process.pid), SIGKILL)),
     }
 }
 
 /// A shell with job control spreads its children over several process groups.
 pub fn kill_session(leader: Pid) {
-    for process in descendants().iter().filter(|process| process.session == leader.as_raw()) {
+    for process in list().iter().filter(|process| process.session == leader.as_raw()) {
         // The group too, for any child that it forked since we looked.
         let _ = kill(Pid::from_raw(-process.pid), SIGKILL);
         let _ = kill(Pid::from_raw(process.pid), SIGKILL);
@@ -38,8 +38,8 @@ pub fn kill_session(leader: Pid) {
 }
 
 pub fn usage() -> Usage {
-    let family = descendants();
-    let total = |part: fn(&Process) -> u64| family.iter().map(part).sum::<u64>();
+    let processes = list();
+    let total = |part: fn(&Process) -> u64| processes.iter().map(part).sum::<u64>();
     Usage {
         user: Usage::from_ticks(total(|process| process.user_ticks)),
         system: Usage::from_ticks(total(|process| process.system_ticks)),
@@ -48,7 +48,7 @@ pub fn usage() -> Usage {
     }
 }
 
-fn descendants() -> Vec<Process> {
+fn list() -> Vec<Process> {
     let mut children: HashMap<i32, Vec<Process>> = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let is_process = entry.file_name().to_str().is_some_and(|name| name.parse::<u32>().is_ok());
@@ -57,13 +57,13 @@ fn descendants() -> Vec<Process> {
             children.entry(process.parent).or_default().push(process);
         }
     }
-    let mut family = children.remove(&getpid().as_raw()).unwrap_or_default();
+    let mut processes = children.remove(&getpid().as_raw()).unwrap_or_default();
     let mut next = 0;
-    while let Some(process) = family.get(next) {
-        family.extend(children.remove(&process.pid).unwrap_or_default());
+    while let Some(process) = processes.get(next) {
+        processes.extend(children.remove(&process.pid).unwrap_or_default());
         next += 1;
     }
-    family
+    processes
 }
 
 fn parse(stat: &str) -> Option<Process> {
