@@ -3,21 +3,23 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::os::fd::{AsFd, OwnedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use parking_lot::Mutex;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
 use super::TaskDir;
 use crate::sys::path_of;
 
+type WatchDescriptor = i32;
+
 pub struct Overwrites {
-    inotify: Inotify,
-    readiness: AsyncFd<OwnedFd>,
+    inotify: AsyncFd<OwnedFd>,
     /// Two runs of one task share a directory, and so a descriptor.
     watched: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
 }
@@ -30,46 +32,63 @@ pub struct Watch {
 
 impl Overwrites {
     pub fn new() -> Result<Self> {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
             .context("cannot watch files; raise the sysctl fs.inotify.max_user_instances")?;
-        let readiness = crate::sys::async_fd(inotify.as_fd().try_clone_to_owned()?)?;
-        Ok(Self { inotify, readiness, watched: Mutex::default() })
+        Ok(Self { inotify: crate::sys::async_fd(inotify)?, watched: Mutex::default() })
     }
 
     pub fn watch(self: &Arc<Self>, task: &TaskDir) -> Result<Watch> {
         let secrets = task.open()?.enter("secrets")?;
-        let added = self
-            .inotify
-            .add_watch(&path_of(&secrets), AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_ATTRIB);
-        let descriptor =
-            added.context("cannot watch secrets/; raise the sysctl fs.inotify.max_user_watches")?;
+        let events = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
+        let descriptor = inotify::add_watch(&self.inotify, path_of(&secrets), events)
+            .context("cannot watch secrets/; raise the sysctl fs.inotify.max_user_watches")?;
         let signal = self.watched.lock().entry(descriptor).or_default().subscribe();
         Ok(Watch { descriptor, signal, all: self.clone() })
     }
 
     pub async fn run(&self) -> Infallible {
         loop {
-            let mut ready = self.readiness.readable().await.expect("the runtime outlives its tasks");
-            let Ok(Ok(events)) = ready.try_io(|_| Ok(self.inotify.read_events()?)) else { continue };
-            for event in &events {
-                let watched = self.watched.lock();
-                if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
-                    watched.values().for_each(|signal| signal.send_replace(()));
-                } else if let Some(signal) = watched.get(&event.wd).filter(|_| matters(event)) {
-                    signal.send_replace(());
-                }
-            }
+            let mut ready = self.inotify.readable().await.expect("the runtime outlives its tasks");
+            let _ = ready.try_io(|_| self.read_events());
             // A task that writes without pause must not keep the runtime's one thread.
             tokio::time::sleep(std::time::Duration::from_millis(2)).await;
         }
     }
+
+    /// Signals the watches for one buffer of events.
+    fn read_events(&self) -> std::io::Result<()> {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
+        let watched = self.watched.lock();
+        loop {
+            let event = reader.next()?;
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                // Events were lost, so any task's files may have changed.
+                for signal in watched.values() {
+                    signal.send_replace(());
+                }
+            } else if calls_for_rewrite(&event)
+                && let Some(signal) = watched.get(&event.wd())
+            {
+                signal.send_replace(());
+            }
+            if reader.is_buffer_empty() {
+                return Ok(());
+            }
+        }
+    }
 }
 
-/// A served task's files follow its JWT's owner, which Nomad sets after writing it.
-fn matters(event: &InotifyEvent) -> bool {
-    let name = event.name.as_ref().and_then(|name| name.to_str()).unwrap_or_default();
-    ["consul_token", "si_token", "envoy_bootstrap.json"].contains(&name)
-        || (name.ends_with(".jwt") && event.mask.contains(AddWatchFlags::IN_ATTRIB))
+fn calls_for_rewrite(event: &inotify::Event) -> bool {
+    let name = event.file_name().and_then(|name| name.to_str().ok()).unwrap_or_default();
+    match name {
+        // From 2.0.3 Nomad does not close si_token after writing it, so the write itself must count.
+        "consul_token" | "si_token" => true,
+        // We edit this file and cannot parse half of it, so wait until it is closed.
+        "envoy_bootstrap.json" => event.events().intersects(ReadFlags::CLOSE_WRITE | ReadFlags::ATTRIB),
+        // A served task's files follow its JWT's owner, which Nomad sets after writing it.
+        _ => name.ends_with(".jwt") && event.events().contains(ReadFlags::ATTRIB),
+    }
 }
 
 impl Watch {
@@ -83,7 +102,7 @@ impl Drop for Watch {
         let mut watched = self.all.watched.lock();
         if watched[&self.descriptor].receiver_count() == 1 {
             watched.remove(&self.descriptor);
-            let _ = self.all.inotify.rm_watch(self.descriptor);
+            let _ = inotify::remove_watch(&self.all.inotify, self.descriptor);
         }
     }
 }
