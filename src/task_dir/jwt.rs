@@ -46,10 +46,13 @@ impl IdentityNames {
         self.0.iter().any(|name| dir.has(&file_of(name)))
     }
 
-    /// The block that gives a task what keeper needs.
+    /// The block that gives a task what keeper needs. HCL allows only one attribute in a block of one
+    /// line, so this has several lines, and belongs at the end of a message.
     pub fn block(&self) -> String {
         let name = self.0.first().map_or("consul", String::as_str);
-        format!("identity {{ name = {name:?}, aud = [\"consul.io\"], ttl = \"1h\", file = true }}")
+        format!(
+            "identity {{\n  name = {name:?}\n  aud  = [\"consul.io\"]\n  ttl  = \"1h\"\n  file = true\n}}"
+        )
     }
 
     /// The file as it is, which may be half-written.
@@ -64,7 +67,7 @@ impl IdentityNames {
             }
         }
         Err(Cause::Identity.because(format!(
-            "task {:?} has no JWT file, so add {}, with no filepath",
+            "task {:?} has no JWT file, so add this, with no filepath:\n{}",
             dir.task,
             self.block()
         )))

@@ -35,7 +35,7 @@ fn of_identity(token: &KeptToken) -> Vec<String> {
         return vec![format!("has no identity to log in with. Add:\n{}", wanted.block())];
     };
     let block = format!("identity {:?}", identity.name);
-    let place = if token.companion.is_some() { "its template" } else { "its config { consul { } } block" };
+    let place = if token.companion.is_some() { "its template" } else { "the consul block in its config" };
     those_that_hold([
         (!identity.file, format!("gets no JWT file. Add to {block}:\nfile = true")),
         (
