@@ -56,12 +56,15 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// List, or delete, keeper's tokens whose allocation is over
+    /// List, or delete, keeper's tokens that no task holds any longer
     ///
-    /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables.
+    /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables. On a node it also asks the
+    /// plugin, to find old tokens of running tasks that a snapshot restore has revived.
     Sweep {
         #[command(flatten)]
         args: sweep::SweepArgs,
+        #[command(flatten)]
+        node: NodeArgs,
         #[command(flatten)]
         format: Format,
     },
@@ -95,7 +98,7 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
             status::rotate(&node.state_dir, alloc, task, format).await?
         }
         Command::Doctor { args, node, format } => doctor::doctor(&node.state_dir, args, format).await?,
-        Command::Sweep { args, format } => sweep::sweep(args, format).await?,
+        Command::Sweep { args, node, format } => sweep::sweep(&node.state_dir, args, format).await?,
         Command::Install { plugin_dir, node } => {
             install::install(&plugin_dir, node.state_dir).await.map(|()| true)?
         }

@@ -1,10 +1,12 @@
 //! Writing for people and for programs.
 
 use std::fmt::Display;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
 
 #[derive(clap::Args, Clone, Copy)]
@@ -14,13 +16,15 @@ pub struct Format {
     pub json: bool,
 }
 
-/// A reader that has gone, such as `head`, is no error.
+/// Colours are left out unless the reader is a terminal that wants them. A reader that has gone, such as
+/// `head`, is no error.
 pub fn print(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    let _ = writeln!(anstream::stdout(), "{line}");
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value)?);
+    // Stripping colours also strips DEL, which JSON leaves unescaped, so this bypasses `print`.
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?);
     Ok(())
 }
 
@@ -30,7 +34,9 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
         .load_style(presets::NOTHING)
         .set_header(header)
         .add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     print(table.trim_fmt());
 }
 
@@ -39,11 +45,18 @@ pub fn plain(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// On a terminal, a line that the next one replaces.
-pub fn progress(text: &str) {
-    if std::io::stderr().is_terminal() {
-        eprint!("\r\x1b[K{text}");
-    }
+/// As [`plain`], for a message that may hold lines of HCL. Each line after the first gets `indent`.
+pub fn plain_lines(text: &str, indent: &str) -> String {
+    let lines: Vec<_> = text.lines().map(plain).collect();
+    lines.join(&format!("\n{indent}"))
+}
+
+/// A line on standard error, if that is a terminal. It is cleared when the value is dropped.
+#[must_use]
+pub fn progress(text: &'static str) -> ProgressBar {
+    let line = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear).with_message(text);
+    line.enable_steady_tick(Duration::from_millis(100));
+    line
 }
 
 /// The two largest units: `1h5m`.

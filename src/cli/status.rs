@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
+use super::output::{Format, plain, plain_lines, print, print_json, print_table, progress, short, span};
 use crate::plugin::{NodeStatus, Rotated, ask_rotate, ask_status};
 use crate::task::TokenStatus;
 use crate::word::word;
@@ -40,12 +40,16 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     // An outage gives every task the same fault, and it is said once.
     let faults = tasks.tokens.iter().filter_map(|token| {
         let fault = token.fault.as_ref().filter(|fault| Some(*fault) != consul_fault.as_ref())?;
-        Some(format!("{}/{}: {fault}", short(&token.owner.alloc_id), token.owner.task))
+        Some(format!("{}: {fault}", task_label(token)))
     });
     for remark in consul_fault.iter().chain(&upgrade_refused).chain(&tasks.refused).cloned().chain(faults) {
-        print(format!("\n{}", plain(&remark)));
+        print(format!("\n{}", plain_lines(&remark, "")));
     }
     Ok(true)
+}
+
+fn task_label(token: &TokenStatus) -> String {
+    plain(&format!("{}/{}", short(&token.owner.alloc_id), token.owner.task))
 }
 
 fn row(token: &TokenStatus) -> [String; 10] {
@@ -69,9 +73,9 @@ fn row(token: &TokenStatus) -> [String; 10] {
 }
 
 pub async fn rotate(state_dir: &Path, alloc: String, task: Option<String>, format: Format) -> Result<bool> {
-    progress("Waiting for the new token and the notice...");
+    let waiting = progress("Waiting for the new token and the notice...");
     let outcomes = ask_rotate(state_dir, alloc, task).await;
-    progress("");
+    drop(waiting);
     let outcomes = outcomes?;
     if format.json {
         print_json(&outcomes)?;
@@ -86,7 +90,7 @@ pub async fn rotate(state_dir: &Path, alloc: String, task: Option<String>, forma
                 fault.as_deref().unwrap_or("Consul is slow")
             ),
         };
-        print(plain(&format!("{}/{}: {outcome}", short(&token.owner.alloc_id), token.owner.task)));
+        print(format!("{}: {}", task_label(token), plain_lines(&outcome, "")));
     }
     Ok(outcomes.iter().all(|outcome| outcome.replaced))
 }

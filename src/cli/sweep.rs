@@ -1,6 +1,8 @@
-//! `sweep`: the tokens that no plugin is left to log out, such as those of a destroyed node.
+//! `sweep`: the tokens that no plugin will log out. A destroyed node leaves some behind, and a snapshot
+//! restore revives some that were logged out.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
@@ -9,8 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::{consul_from_environment, operator_token};
 use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
-use crate::consul::{Consul, Owner, Scope};
-use crate::nomad::{Allocation, Nomad};
+use crate::consul::{Agent, Consul, Owner, Scope};
+use crate::fault::Fault;
+use crate::nomad::Nomad;
+use crate::plugin::ask_status;
+use crate::secret::Secret;
+use crate::task::{Status, TokenState};
 
 #[derive(clap::Args)]
 pub struct SweepArgs {
@@ -27,15 +33,22 @@ pub struct SweepArgs {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listed {
+struct ListedToken {
     #[serde(rename = "AccessorID")]
     accessor: String,
     description: String,
     /// Anyone who may write tokens can copy a description, but only a login sets this.
     auth_method: Option<String>,
     create_time: Timestamp,
+    create_index: u64,
     namespace: Option<String>,
     partition: Option<String>,
+}
+
+/// A token that keeper logged in for.
+struct KeeperToken {
+    owner: Owner,
+    listed: ListedToken,
 }
 
 #[derive(Serialize)]
@@ -44,126 +57,225 @@ struct Orphan {
     #[serde(flatten)]
     owner: Owner,
     age_seconds: u64,
+    /// Its task still runs, with a newer token.
+    superseded: bool,
     deleted: bool,
     #[serde(skip)]
     scope: Scope,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Outcome {
     tokens: Vec<Orphan>,
     /// They may belong to another Nomad cluster or region, so their tokens are spared.
     unknown_nodes: BTreeSet<String>,
+    /// Why the tokens of this node's running tasks were not checked, if they were not.
+    running_tasks_unchecked: Option<String>,
     errors: Vec<String>,
 }
 
-pub async fn sweep(args: SweepArgs, format: Format) -> Result<bool> {
-    let forgotten: Vec<_> = args.node.iter().map(|id| id.trim().to_lowercase()).collect();
-    ensure!(forgotten.iter().all(|id| id.len() >= 8), "give --node at least 8 characters of the ID");
+pub async fn sweep(state_dir: &Path, args: SweepArgs, format: Format) -> Result<bool> {
+    let forgotten_nodes: Vec<_> = args.node.iter().map(|id| id.trim().to_lowercase()).collect();
+    ensure!(forgotten_nodes.iter().all(|id| id.len() >= 8), "give --node at least 8 characters of the ID");
     let operator = operator_token()?
         .context("set CONSUL_HTTP_TOKEN to a token with acl:read, or acl:write for --yes")?;
     let consul = Consul::new(consul_from_environment()?);
     let agent = &consul.local().agent;
 
-    // Tokens first: one that is made after this cannot be missing from what Nomad then says.
-    progress("Listing tokens and allocations...");
-    let listed: Vec<Listed> =
-        agent.operate(Method::GET, &["acl", "tokens"], Some(&operator), agent.scope()).await?;
-    let ours = listed.into_iter().filter_map(|token| {
-        let (owner, age) = (
-            Owner::from_description(&token.description)?,
-            Timestamp::now().duration_since(token.create_time),
-        );
-        (token.auth_method.is_some() && age >= args.min_age).then(|| Orphan {
-            accessor: token.accessor,
-            owner,
-            age_seconds: age.unsigned_abs().as_secs(),
-            deleted: false,
-            scope: Scope { ns: token.namespace, partition: token.partition },
-        })
-    });
-    let found =
-        without_the_living(ours.collect(), &forgotten, Timestamp::now().checked_sub(args.min_age)?).await;
-    progress("");
+    // Tokens are listed first, so Nomad and the plugin, asked afterwards, know the task of each.
+    let listing = progress("Listing tokens and allocations...");
+    let tokens = list_tokens(agent, &operator).await?;
+    let found = find_orphans(&tokens, state_dir, &forgotten_nodes, args.min_age).await;
+    drop(listing);
     let mut outcome = found.context("nothing was deleted")?;
 
-    let total = outcome.tokens.len();
-    for (done, token) in outcome.tokens.iter_mut().enumerate().filter(|_| args.yes) {
-        progress(&format!("Deleting {} of {total}...", done + 1));
-        match agent
-            .operate::<bool>(
-                Method::DELETE,
-                &["acl", "token", &token.accessor],
-                Some(&operator),
-                &token.scope,
-            )
-            .await
-        {
-            Ok(_) => token.deleted = true,
-            Err(fault) => outcome.errors.push(format!("cannot delete {}: {fault}", token.accessor)),
-        }
+    if args.yes {
+        outcome.errors = delete(agent, &operator, &mut outcome.tokens).await;
     }
-    progress("");
     if format.json {
-        print_json(&outcome)?
+        print_json(&outcome)?;
     } else {
-        show(&outcome, args.yes)
+        show(&outcome, args.yes);
     }
     Ok(outcome.errors.is_empty())
 }
 
-async fn without_the_living(
-    mut tokens: Vec<Orphan>,
-    forgotten: &[String],
-    recently: Timestamp,
-) -> Result<Outcome> {
-    let nomad = Nomad::from_environment()?;
-    let nodes: HashSet<_> = nomad.nodes().await?.into_iter().map(|node| node.id).collect();
-    // Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
-    // token for every namespace may read one that does not exist.
-    let absent = format!("keeper-{:016x}", fastrand::u64(..));
-    let namespaces: BTreeSet<_> =
-        tokens.iter().map(|token| &token.owner.namespace).chain([&absent]).collect();
-    // One that has just ended may still be draining, or cleaning up with its tokens.
-    let is_living = |alloc: &Allocation| !alloc.is_over() || alloc.has_changed_since(recently);
-    let mut living = HashSet::new();
-    for namespace in namespaces {
-        let allocations = nomad
-            .allocations(namespace)
-            .await
-            .context("NOMAD_TOKEN must have read-job in every namespace")?;
-        living.extend(allocations.into_iter().filter(is_living).map(|alloc| alloc.id));
+/// By accessor.
+async fn list_tokens(agent: &Agent, operator: &Secret) -> Result<HashMap<String, KeeperToken>, Fault> {
+    let all: Vec<ListedToken> =
+        agent.operate(Method::GET, &["acl", "tokens"], Some(operator), agent.scope()).await?;
+    let mut tokens = HashMap::new();
+    for listed in all {
+        if listed.auth_method.is_some()
+            && let Some(owner) = Owner::from_description(&listed.description)
+        {
+            tokens.insert(listed.accessor.clone(), KeeperToken { owner, listed });
+        }
     }
-    tokens.retain(|token| !living.contains(&token.owner.alloc_id));
-
-    let is_unknown =
-        |node: &String| !nodes.contains(node) && !forgotten.iter().any(|id| node.starts_with(id));
-    let unknown_nodes = tokens
-        .extract_if(.., |token| is_unknown(&token.owner.node_id))
-        .map(|token| token.owner.node_id)
-        .collect();
-    tokens.sort_by(|a, b| a.owner.cmp(&b.owner));
-    Ok(Outcome { tokens, unknown_nodes, errors: Vec::new() })
+    Ok(tokens)
 }
 
-fn show(Outcome { tokens, unknown_nodes, errors }: &Outcome, has_deleted: bool) {
-    let row = |Orphan { accessor, owner, age_seconds, .. }: &Orphan| {
-        let Owner { node_id, namespace, job, alloc_id, task } = owner.clone();
-        [accessor.clone(), short(&node_id), short(&alloc_id), namespace, job, task, span(*age_seconds)]
-    };
-    if tokens.is_empty() {
-        print("No token of keeper's has outlived its allocation.");
-    } else {
-        print_table(["ACCESSOR", "NODE", "ALLOC", "NAMESPACE", "JOB", "TASK", "AGE"], tokens.iter().map(row));
-        print(match has_deleted {
-            true => format!("\nDeleted {} of {}.", tokens.len() - errors.len(), tokens.len()),
-            false => "\nTheir allocations are over. Add --yes to delete them.".into(),
+async fn find_orphans(
+    tokens: &HashMap<String, KeeperToken>,
+    state_dir: &Path,
+    forgotten_nodes: &[String],
+    min_age: SignedDuration,
+) -> Result<Outcome> {
+    let now = Timestamp::now();
+    let nomad = Nomad::from_environment()?;
+    let nodes: HashSet<_> = nomad.nodes().await?.into_iter().map(|node| node.id).collect();
+    let namespaces = tokens.values().map(|token| token.owner.namespace.clone()).collect();
+    let living = living_allocations(&nomad, namespaces, now.checked_sub(min_age)?).await?;
+
+    let mut outcome = Outcome::default();
+    let mut superseded = HashSet::new();
+    match ask_status(state_dir).await {
+        // A record that cannot be read could hold any token.
+        Ok(status) if !status.tasks.refused.is_empty() => {
+            outcome.running_tasks_unchecked = Some("the plugin cannot read a record; see `status`".into());
+        }
+        Ok(status) if !lists_held_tokens(&status.tasks) => {
+            outcome.running_tasks_unchecked = Some("the plugin is an older release; upgrade it".into());
+        }
+        Ok(status) => superseded = superseded_tokens(tokens, &status.tasks),
+        Err(error) => outcome.running_tasks_unchecked = Some(format!("{error:#}")),
+    }
+
+    for KeeperToken { owner, listed } in tokens.values() {
+        let age = now.duration_since(listed.create_time);
+        let is_superseded = superseded.contains(&listed.accessor);
+        let may_be_in_use = living.contains(&owner.alloc_id) && !is_superseded;
+        if age < min_age || may_be_in_use {
+            continue;
+        }
+        let is_forgotten = forgotten_nodes.iter().any(|prefix| owner.node_id.starts_with(prefix));
+        if !nodes.contains(&owner.node_id) && !is_forgotten {
+            outcome.unknown_nodes.insert(owner.node_id.clone());
+            continue;
+        }
+        outcome.tokens.push(Orphan {
+            accessor: listed.accessor.clone(),
+            owner: owner.clone(),
+            age_seconds: age.unsigned_abs().as_secs(),
+            superseded: is_superseded,
+            deleted: false,
+            scope: Scope { ns: listed.namespace.clone(), partition: listed.partition.clone() },
         });
+    }
+    outcome.tokens.sort_by_key(|token| (token.owner.clone(), token.accessor.clone()));
+    Ok(outcome)
+}
+
+async fn living_allocations(
+    nomad: &Nomad,
+    mut namespaces: BTreeSet<String>,
+    recently: Timestamp,
+) -> Result<HashSet<String>> {
+    // Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
+    // token for every namespace may read one that does not exist, so ask for such a one too.
+    namespaces.insert(format!("keeper-{:016x}", fastrand::u64(..)));
+    let mut living = HashSet::new();
+    for namespace in &namespaces {
+        let allocations = nomad.allocations(namespace).await;
+        for alloc in allocations.context("NOMAD_TOKEN must have read-job in every namespace")? {
+            // One that has just ended may still be draining, or cleaning up with its tokens.
+            if !alloc.is_over() || alloc.has_changed_since(recently) {
+                living.insert(alloc.id);
+            }
+        }
+    }
+    Ok(living)
+}
+
+fn lists_held_tokens(status: &Status) -> bool {
+    status.tokens.iter().all(|task| task.accessor.is_none() || !task.held_accessors.is_empty())
+}
+
+/// The accessors of tokens that the plugin's tasks once had, and that the plugin has let go of.
+///
+/// A login's token is in Consul before the plugin has the reply, so a token that the plugin does not hold
+/// may be about to be used. A task logs in for one token at a time, so this is never true of a token that
+/// is older than the task's current one.
+fn superseded_tokens(tokens: &HashMap<String, KeeperToken>, status: &Status) -> HashSet<String> {
+    let held: HashSet<_> = status.tokens.iter().flat_map(|task| &task.held_accessors).collect();
+    let mut current_indexes = BTreeMap::new();
+    for task in &status.tokens {
+        // In any other state the process may not have heard of its current token yet.
+        if task.state == TokenState::Ok
+            && let Some(current) = task.accessor.as_ref().and_then(|accessor| tokens.get(accessor))
+        {
+            current_indexes.insert(&task.owner, current.listed.create_index);
+        }
+    }
+    let mut superseded = HashSet::new();
+    for (accessor, token) in tokens {
+        let Some(current_index) = current_indexes.get(&token.owner) else { continue };
+        if token.listed.create_index < *current_index && !held.contains(accessor) {
+            superseded.insert(accessor.clone());
+        }
+    }
+    superseded
+}
+
+/// Returns a message for each token that may still exist.
+async fn delete(agent: &Agent, operator: &Secret, tokens: &mut [Orphan]) -> Vec<String> {
+    let total = tokens.len();
+    let deleting = progress("Deleting...");
+    let mut refused = Vec::new();
+    for (done, token) in tokens.iter_mut().enumerate() {
+        deleting.set_message(format!("Deleting {} of {total}...", done + 1));
+        let path = ["acl", "token", &token.accessor];
+        match agent.operate::<bool>(Method::DELETE, &path, Some(operator), &token.scope).await {
+            Ok(_) => token.deleted = true,
+            Err(fault) => refused.push((token, fault)),
+        }
+    }
+    if refused.is_empty() {
+        return Vec::new();
+    }
+
+    // Newer Consul refuses to delete a token that has expired or been logged out since the list. A proxy can
+    // give the same 404 for a token that exists, so a second list decides.
+    let remaining = list_tokens(agent, operator).await;
+    let mut errors = Vec::new();
+    for (token, fault) in refused {
+        token.deleted = remaining.as_ref().is_ok_and(|remaining| !remaining.contains_key(&token.accessor));
+        if !token.deleted {
+            errors.push(format!("cannot delete {}: {fault}", token.accessor));
+        }
+    }
+    errors
+}
+
+fn show(outcome: &Outcome, has_deleted: bool) {
+    let Outcome { tokens, unknown_nodes, running_tasks_unchecked, errors } = outcome;
+    if tokens.is_empty() {
+        print("Found no token of keeper's to delete.");
+    } else {
+        let header = ["ACCESSOR", "NODE", "ALLOC", "NAMESPACE", "JOB", "TASK", "AGE", "REASON"];
+        print_table(header, tokens.iter().map(row));
+        if has_deleted {
+            print(format!("\nDeleted {} of {}.", tokens.len() - errors.len(), tokens.len()));
+        } else {
+            print("\nAdd --yes to delete them.");
+        }
+    }
+    if let Some(reason) = running_tasks_unchecked {
+        print(plain(&format!("The tokens of running allocations were not checked: {reason}")));
     }
     for node in unknown_nodes {
         print(plain(&format!(
             "Spared the tokens of a node that this Nomad does not know. If it was one of its own, add --node {node}"
         )));
     }
-    errors.iter().for_each(|error| print(plain(error)));
+    for error in errors {
+        print(plain(error));
+    }
+}
+
+fn row(token: &Orphan) -> [String; 8] {
+    let Owner { node_id, namespace, job, alloc_id, task } = token.owner.clone();
+    let reason = if token.superseded { "superseded" } else { "alloc over" };
+    let age = span(token.age_seconds);
+    [token.accessor.clone(), short(&node_id), short(&alloc_id), namespace, job, task, age, reason.into()]
 }

@@ -34,6 +34,9 @@ pub struct TokenStatus {
     pub owner: Owner,
     pub state: TokenState,
     pub accessor: Option<String>,
+    /// All tokens that the task's record holds: the current one, an unconfirmed one and those that await logout.
+    #[serde(default)]
+    pub held_accessors: Vec<String>,
     pub age_seconds: Option<u64>,
     pub expires_in_seconds: Option<u64>,
     pub rotations: u32,
@@ -147,6 +150,10 @@ fn status_of(lease: &Lease) -> TokenStatus {
             owner: charter.owner.clone(),
             state,
             accessor: current.map(|held| held.token.accessor.clone()),
+            held_accessors: (ledger.candidate.iter().chain(current))
+                .chain(ledger.retiring.iter().map(|old| &old.held))
+                .map(|held| held.token.accessor.clone())
+                .collect(),
             age_seconds: current.map(|held| now.since(held.issued).as_secs()),
             expires_in_seconds: current
                 .and_then(|held| held.expires_at())

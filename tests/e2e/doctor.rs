@@ -113,7 +113,7 @@ fn each_trap_in_a_job_comes_with_its_lines(setup: Setup) {
             "\nchange_mode = \"restart\"",
         ),
         (vec![task().consul("change_mode = \"signal\"")], "add change_signal"),
-        (vec![task().consul("").anonymous()], "\nidentity { name = \"consul\""),
+        (vec![task().consul("").anonymous()], "\nidentity {\n  name = \"consul\""),
         (
             vec![task().with(&template("{{ env  \"CONSUL_TOKEN\" }}"))],
             "\nfile {\n  destination = \"secrets/x\"",
@@ -132,6 +132,62 @@ fn each_trap_in_a_job_comes_with_its_lines(setup: Setup) {
     assert_eq!(diagnose(&cluster, "", &[task().with(&template("{{ env \"HOME\" }}"))]), "");
     fs::write("/run/job.nomad.hcl", "job {").unwrap();
     assert_says(&cluster.keeper(&["doctor", "/run/job.nomad.hcl"]).1, "job.nomad.hcl:1");
+}
+
+/// The block that begins with `opening`, up to the brace that closes it.
+#[track_caller]
+fn printed_block(text: &str, opening: &str) -> String {
+    assert_says(text, opening);
+    let mut block = String::new();
+    for piece in text[text.find(opening).unwrap()..].split_inclusive('}') {
+        block += piece;
+        if block.matches('{').count() == block.matches('}').count() {
+            break;
+        }
+    }
+    block
+}
+
+e2e!(the_blocks_that_keeper_prints_work_as_printed);
+fn the_blocks_that_keeper_prints_work_as_printed(setup: Setup) {
+    let cluster = setup.start();
+    let network = "network {\nport \"http\" {}\n}";
+    let advice = |tasks: &[Task], opening| {
+        fs::write("/run/job.nomad.hcl", job("j", &[group("g", network, tasks)])).unwrap();
+        printed_block(&cluster.keeper(&["doctor", "/run/job.nomad.hcl"]).1, opening)
+    };
+
+    let anonymous = || Task::listener("t").consul("").anonymous();
+    let from_error = printed_block(&cluster.run("refused", &[anonymous()]).failure("t"), "identity {");
+    let mended = cluster.run("from-error", &[anonymous().with(&from_error)]);
+    assert_eq!(cluster.consul.owner(&mended.next_token("t", "")), "t");
+
+    // `status` prints the same advice for a running task whose JWT has gone.
+    mended.await_state("t", "running");
+    fs::remove_file(mended.path("t/secrets/nomad_consul.jwt")).unwrap();
+    cluster.consul.revoke(&mended.token("t"));
+    let status = watch(|| cluster.keeper(&["status"]).1, |status| status.contains("identity {"));
+    assert_eq!(printed_block(&status, "identity {"), from_error);
+
+    let template = "template {\ndata = \"{{ env `CONSUL_TOKEN` }}\"\ndestination = \"secrets/x\"\n}";
+    let identity = advice(&[anonymous()], "identity {");
+    let file = advice(&[Task::listener("t").with(template)], "file {");
+    let service = advice(&[Task::listener("t").consul("service { name = \"t\" }")], "service {");
+    let options = format!("{file}\nservice {{ name = \"t\" }}");
+    let tasks = [Task::listener("t").anonymous().with(&identity).with(&service).consul(&options)];
+    assert_eq!(diagnose(&cluster, network, &tasks), "");
+    let mended = cluster.run_group("from-doctor", network, &tasks);
+    mended.await_state("t", "running");
+    assert_says(&mended.read("t/secrets/x"), &mended.next_token("t", ""));
+
+    let companion = || Task::bare("keeper").anonymous().config("serve = [\"t\"]");
+    let served = || Task::listener("t").driver("raw_exec");
+    let lifecycle = advice(&[companion(), served()], "lifecycle {");
+    let template = advice(&[companion(), served()], "template {");
+    let tasks = [companion().with(&lifecycle), served().with(&template)];
+    assert_eq!(diagnose(&cluster, "", &tasks), "");
+    let mended = cluster.run("served", &tasks);
+    assert_says(&mended.await_lines("t", 1)[0], &format!("env={}", mended.next_token("t", "")));
 }
 
 e2e!(the_problems_of_nomads_own_tokens_are_named, v1_7_7, v1_11_3);

@@ -117,7 +117,27 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
         assert!(!output.status.success() && text(&output).contains(fix), "{}", text(&output));
     }
     assert_eq!(items(&consul.get("acl/tokens")).count(), all);
-    assert_says(&run(sweep(&at_once).arg("--yes")), "Deleted 3 of 3");
+
+    // A 404 that leaves the token in place is a failure.
+    let proxy = Proxy::start();
+    let delete_by_proxy = || sweep(&at_once).arg("--yes").env("CONSUL_HTTP_ADDR", "127.0.0.1:8600").output();
+    proxy.handle(|request| match &*request.method {
+        "DELETE" => Reply::new(404, "404 page not found"),
+        _ => request.forward(),
+    });
+    let refused = delete_by_proxy().unwrap();
+    assert!(!refused.status.success());
+    assert_says(&text(&refused), "Deleted 0 of 3");
+
+    // One token goes between the list and its deletion, which newer Consul answers with a 404.
+    let gone = orphans.first().unwrap().clone();
+    proxy.handle(move |request| {
+        let reply = request.forward();
+        if request.is(&gone) { Reply::new(404, "Cannot find token to delete") } else { reply }
+    });
+    let deleted = delete_by_proxy().unwrap();
+    assert_says(&text(&deleted), "Deleted 3 of 3");
+    assert!(deleted.status.success());
     assert_eq!(
         (items(&consul.get("acl/tokens")).count(), consul.owner(&live.token("t"))),
         (all - 3, "t".into())

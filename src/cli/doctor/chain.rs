@@ -81,7 +81,8 @@ pub async fn check(
         namespace: namespace.into(),
         job: job_id.into(),
         alloc_id: id.into(),
-        task: task.into(),
+        // The plugin does not hold this token, so under the task's own name `sweep` could take it for a revived one.
+        task: format!("{task}/doctor"),
     };
     let login = Login { jwt: text, auth_method: kept.auth_method(), owner: &owner, urgency: Urgency::First };
     let Some(token) = findings.require(subject, consul.login(login).await) else { return Ok(()) };

@@ -1,12 +1,13 @@
 //! Findings, printed as they are made.
 
 use std::fmt::Display;
-use std::io::IsTerminal;
 
+use anstyle::AnsiColor;
 use anyhow::Result;
+use indicatif::ProgressBar;
 use serde::Serialize;
 
-use crate::cli::output::{Format, plain, print, print_json, progress};
+use crate::cli::output::{Format, plain, plain_lines, print, print_json, progress};
 use crate::word::word;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -28,12 +29,12 @@ struct Finding {
 pub struct Findings {
     format: Format,
     findings: Vec<Finding>,
+    progress: ProgressBar,
 }
 
 impl Findings {
     pub fn new(format: Format) -> Self {
-        progress("Checking...");
-        Self { format, findings: Vec::new() }
+        Self { format, findings: Vec::new(), progress: progress("Checking...") }
     }
 
     pub fn ok(&mut self, subject: &str, message: impl Display) {
@@ -57,31 +58,31 @@ impl Findings {
         if problems.is_empty() {
             self.ok(subject, all_clear);
         }
-        problems.into_iter().for_each(|problem| self.fail(subject, problem));
+        for problem in problems {
+            self.fail(subject, problem);
+        }
     }
 
     fn add(&mut self, verdict: Verdict, subject: &str, message: impl Display) {
         let finding = Finding { verdict, subject: subject.into(), message: format!("{message:#}") };
         if !self.format.json {
-            let label = format!("{:4}", word(verdict));
             let colour = match verdict {
-                Verdict::Ok => 32,
-                Verdict::Skip => 33,
-                Verdict::Fail => 31,
+                Verdict::Ok => AnsiColor::Green,
+                Verdict::Skip => AnsiColor::Yellow,
+                Verdict::Fail => AnsiColor::Red,
             };
-            let is_coloured = std::io::stdout().is_terminal() && crate::env::variable("NO_COLOR").is_none();
-            let label = if is_coloured { format!("\x1b[{colour}m{label}\x1b[0m") } else { label };
-            let lines: Vec<_> = finding.message.lines().map(plain).collect();
-            progress("");
-            print(format!("{label}  {}: {}", plain(subject), lines.join("\n        ")));
-            progress("Checking...");
+            let style = colour.on_default();
+            let label = format!("{:4}", word(verdict));
+            let message = plain_lines(&finding.message, "        ");
+            self.progress
+                .suspend(|| print(format!("{style}{label}{style:#}  {}: {message}", plain(subject))));
         }
         self.findings.push(finding);
     }
 
     /// Returns whether nothing failed.
     pub fn finish(self) -> Result<bool> {
-        progress("");
+        self.progress.finish_and_clear();
         if self.format.json {
             print_json(&self.findings)?;
         }
