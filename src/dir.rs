@@ -75,9 +75,11 @@ impl Dir {
         let mut dir = Self { fd: self.fd.try_clone()?, path: self.path.clone() };
         for part in path.components() {
             let Component::Normal(name) = part else { bail!("{path:?} leaves {:?}", self.path) };
-            let created = create.filter(|_| mkdirat(&dir.fd, name, Mode::RWXU).is_ok());
+            let is_new = create.is_some() && mkdirat(&dir.fd, name, Mode::RWXU).is_ok();
             let inner = dir.open_entry(name, WALK)?;
-            created.map(|ownership| ownership.apply(&inner)).transpose()?;
+            if is_new && let Some(ownership) = create {
+                ownership.apply(&inner)?;
+            }
             dir = Self { fd: inner.into(), path: dir.path.join(name) };
         }
         Ok(dir)
@@ -115,7 +117,8 @@ impl Dir {
     ) -> Result<(File, Metadata)> {
         let (parent, name) = split(path)?;
         let found = self.enter(parent)?.open_entry(name, OFlags::PATH)?;
-        let (metadata, path) = (found.metadata()?, self.path.join(path));
+        let metadata = found.metadata()?;
+        let path = self.path.join(path);
         ensure!(
             is_kind(&metadata.file_type()) && metadata.nlink() <= 1,
             "{path:?} is not a {kind} of its own; remove it"
@@ -204,13 +207,14 @@ mod tests {
     #[test]
     fn no_planted_name_reaches_a_file_outside() {
         let scratch = tempfile::tempdir().unwrap();
-        let (task, canary) = (scratch.path().join("task"), scratch.path().join("canary"));
+        let task = scratch.path().join("task");
+        let canary = scratch.path().join("canary");
         fs::create_dir(&task).unwrap();
         fs::write(&canary, "canary").unwrap();
         symlink(&canary, task.join("symlink")).unwrap();
         symlink(scratch.path(), task.join("parent")).unwrap();
         fs::hard_link(&canary, task.join("hard")).unwrap();
-        nix::unistd::mkfifo(&task.join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, task.join("fifo"), Mode::RWXU).unwrap();
         File::create(task.join("huge")).unwrap().set_len(1 << 36).unwrap();
 
         let dir = Dir::open(&task).unwrap();

@@ -6,9 +6,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
-use nix::errno::Errno;
-use nix::unistd::{ForkResult, Pid};
+use nix::unistd::ForkResult;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
+use rustix::process::Pid;
 use tokio::io::unix::AsyncFd;
 
 /// Proof that the process has one thread and owns no descriptor above 2: a fresh supervisor.
@@ -43,7 +43,7 @@ impl SingleThreaded {
     pub fn fork(self) -> io::Result<Option<Pid>> {
         // SAFETY: with one thread, no lock can be held across the fork.
         Ok(match unsafe { nix::unistd::fork() }? {
-            ForkResult::Parent { child } => Some(child),
+            ForkResult::Parent { child } => Pid::from_raw(child.as_raw()),
             ForkResult::Child => None,
         })
     }
@@ -103,7 +103,9 @@ pub fn restrict_mounts(
             size_of_val(&change),
         )
     };
-    Errno::result(result)?;
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
     Ok(())
 }
 

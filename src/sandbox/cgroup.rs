@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::{SIGKILL, kill};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
-use super::meter::CounterFile;
+use super::counter_file::CounterFile;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -40,10 +39,13 @@ pub struct Limits {
 impl Cgroup {
     pub fn version() -> Option<&'static str> {
         let has = |file: &str| Path::new(ROOT).join(file).exists();
-        [("cgroup.controllers", "v2"), ("memory/tasks", "v1")]
-            .into_iter()
-            .find(|(file, _)| has(file))
-            .map(|(_, name)| name)
+        if has("cgroup.controllers") {
+            Some("v2")
+        } else if has("memory/tasks") {
+            Some("v1")
+        } else {
+            None
+        }
     }
 
     /// `cpuset` is the path that Nomad sends, whether or not it could make the cgroup.
@@ -54,8 +56,8 @@ impl Cgroup {
         let root = cpuset.ancestors().find(|dir| dir.ends_with("cpuset"))?.parent()?;
         let parent = cpuset.strip_prefix(root.join("cpuset")).ok()?.components().next()?;
         let name = Path::new(&parent).join(format!("{alloc_id}.{task}"));
-        Some(Self::V1 { root: root.into(), name, cpuset: cpuset.into() })
-            .filter(|found| found.dir("memory").exists())
+        let cgroup = Self::V1 { root: root.into(), name, cpuset: cpuset.into() };
+        cgroup.dir("memory").exists().then_some(cgroup)
     }
 
     fn dir(&self, controller: &str) -> PathBuf {
@@ -111,49 +113,60 @@ impl Cgroup {
             Self::V2(dir) => vec![dir.join("cgroup.procs")],
             // Moving a thread spares the system-wide lock that `cgroup.procs` takes.
             Self::V1 { .. } => {
-                let counted = Some("cpuacct").filter(|controller| self.dir(controller).exists());
-                ["freezer", "cpu", "memory", "cpuset"]
-                    .into_iter()
-                    .chain(counted)
-                    .map(|one| self.dir(one).join("tasks"))
-                    .collect()
+                let mut controllers = vec!["freezer", "cpu", "memory", "cpuset"];
+                if self.dir("cpuacct").exists() {
+                    controllers.push("cpuacct");
+                }
+                controllers.into_iter().map(|controller| self.dir(controller).join("tasks")).collect()
             }
         }
     }
 
     pub(super) fn oom_counter(&self) -> std::io::Result<CounterFile> {
-        CounterFile::open(self, if let Self::V2(_) = self { "memory.events" } else { "memory.oom_control" })
+        let name = match self {
+            Self::V2(_) => "memory.events",
+            Self::V1 { .. } => "memory.oom_control",
+        };
+        CounterFile::open(&self.file(name))
     }
 
     /// Kills whatever is still inside, as after the death of a supervisor that had no PID namespace.
     pub fn empty(&self) -> Result<()> {
-        let members = || -> Result<Vec<Pid>> {
-            let list = match fs::read_to_string(self.dir("freezer").join("cgroup.procs")) {
-                Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-                read => read?,
-            };
-            Ok(list
-                .lines()
-                .filter_map(|pid| pid.parse().ok())
-                .filter(|pid| *pid > 0)
-                .map(Pid::from_raw)
-                .collect())
-        };
-        let freeze = |on: bool| match self {
-            Self::V2(_) => self.write("cgroup.freeze", u8::from(on)),
-            Self::V1 { .. } => self.write("freezer.state", if on { "FROZEN" } else { "THAWED" }),
-        };
         for _ in 0..500 {
-            if members()?.is_empty() {
+            if self.members()?.is_empty() {
                 return Ok(());
             }
             // A frozen process can neither fork nor exit and leave its id to a bystander.
-            freeze(true)?;
-            let killed = members().map(|members| members.into_iter().for_each(|pid| _ = kill(pid, SIGKILL)));
-            freeze(false).and(killed)?;
+            self.set_frozen(true)?;
+            let killed = self.kill_members();
+            self.set_frozen(false)?;
+            killed?;
             std::thread::sleep(Duration::from_millis(10));
         }
         bail!("processes in {:?} outlive SIGKILL; look for a hung file system", self.dir("freezer"))
+    }
+
+    fn members(&self) -> Result<Vec<Pid>> {
+        let list = match fs::read_to_string(self.dir("freezer").join("cgroup.procs")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            read => read?,
+        };
+        // A process outside our PID namespace is listed as 0, which `from_raw` leaves out.
+        Ok(list.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
+    }
+
+    fn kill_members(&self) -> Result<()> {
+        for pid in self.members()? {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        Ok(())
+    }
+
+    fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        match self {
+            Self::V2(_) => self.write("cgroup.freeze", u8::from(is_frozen)),
+            Self::V1 { .. } => self.write("freezer.state", if is_frozen { "FROZEN" } else { "THAWED" }),
+        }
     }
 
     /// Removes the one directory that Nomad does not know of.

@@ -8,7 +8,8 @@ use landlock::{
     RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
-use super::plan::{Isolation, Plan};
+use super::isolation::Isolation;
+use super::plan::Plan;
 use super::view::TASK_DIR;
 use crate::config::Access;
 

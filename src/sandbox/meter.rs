@@ -1,13 +1,12 @@
 //! A cgroup's use of CPU and memory, read every second for hundreds of tasks.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cgroup;
+use super::cgroup::Cgroup;
+use super::counter_file::CounterFile;
 
 /// A task that has not run has the figures that it had, unless the kernel has reclaimed its memory.
 /// So they are read again only this often.
@@ -42,7 +41,7 @@ pub struct Meter {
 impl Meter {
     pub fn open(cgroup: &Cgroup) -> io::Result<Self> {
         let is_v2 = matches!(cgroup, Cgroup::V2(_));
-        let open = |v2, v1| CounterFile::open(cgroup, if is_v2 { v2 } else { v1 });
+        let open = |v2, v1| CounterFile::open(&cgroup.file(if is_v2 { v2 } else { v1 }));
         Ok(Self {
             is_v2,
             pulse: open("cpu.stat", "cpuacct.usage")?,
@@ -58,55 +57,26 @@ impl Meter {
     pub fn read(&mut self) -> Option<Usage> {
         let pulse = self.pulse.first()?;
         self.repeats = (self.repeats + 1) % IDLE_READINGS;
-        let unchanged = self.last.filter(|(before, _)| *before == pulse && self.repeats > 0);
-        self.last = unchanged.or_else(|| Some((pulse, self.read_all()?)));
-        self.last.map(|(_, usage)| usage)
+        if let Some((last_pulse, usage)) = self.last {
+            let is_idle = pulse == last_pulse;
+            if is_idle && self.repeats > 0 {
+                return Some(usage);
+            }
+        }
+        let usage = self.read_all();
+        self.last = usage.map(|usage| (pulse, usage));
+        usage
     }
 
     fn read_all(&self) -> Option<Usage> {
-        let ([user, system], [rss, cache]) = match self.is_v2 {
-            true => (
-                self.cpu.named(["user_usec", "system_usec"])?.map(Duration::from_micros),
-                self.memory.named(["anon", "file"])?,
-            ),
-            false => (
-                self.cpu.named(["user", "system"])?.map(Usage::from_ticks),
-                self.memory.named(["total_rss", "total_cache"])?,
-            ),
+        let [user, system] = if self.is_v2 {
+            self.cpu.named(["user_usec", "system_usec"])?.map(Duration::from_micros)
+        } else {
+            self.cpu.named(["user", "system"])?.map(Usage::from_ticks)
         };
+        let memory_names = if self.is_v2 { ["anon", "file"] } else { ["total_rss", "total_cache"] };
+        let [rss, cache] = self.memory.named(memory_names)?;
         Some(Usage { user, system, rss, cache_and_total: Some((cache, self.total.first()?)) })
-    }
-}
-
-/// A file of a cgroup, kept open: finding it costs more than reading it.
-pub(super) struct CounterFile(File);
-
-impl CounterFile {
-    pub fn open(cgroup: &Cgroup, name: &str) -> io::Result<Self> {
-        File::open(cgroup.file(name)).map(Self)
-    }
-
-    /// The values on these lines of a `name value` file.
-    pub fn named<const N: usize>(&self, names: [&str; N]) -> Option<[u64; N]> {
-        self.parse(|text| {
-            let value = |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-            names
-                .into_iter()
-                .map(|name| value(name)?.parse().ok())
-                .collect::<Option<Vec<_>>>()?
-                .try_into()
-                .ok()
-        })
-    }
-
-    fn first(&self) -> Option<u64> {
-        self.parse(|text| text.split_whitespace().find_map(|word| word.parse().ok()))
-    }
-
-    fn parse<T>(&self, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-        let mut page = [0; 4096];
-        let length = self.0.read_at(&mut page, 0).ok()?;
-        parse(str::from_utf8(&page[..length]).ok()?)
     }
 }
 

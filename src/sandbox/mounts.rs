@@ -6,18 +6,18 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nix::sched::{CloneFlags, setns, unshare};
-use rustix::fs::{FileType, Mode, OFlags};
+use nix::sched::{CloneFlags, unshare};
+use rustix::fs::{Mode, OFlags};
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags as Attributes, MountFlags, MountPropagationFlags,
-    MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen,
-    mount_change, mount_remount, move_mount, open_tree, unmount,
+    MountAttrFlags as Attributes, MountFlags, MountPropagationFlags, UnmountFlags, mount_change,
+    mount_remount, unmount,
 };
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use super::mount_tree::{attach, copy, fresh, is_dir};
 use super::view::{Grant, TASK_DIR, View};
 use crate::config::Access;
 use crate::dir::{Dir, Ownership, is_missing};
-use crate::sys;
 
 const LINKS: [(&str, &str); 7] = [
     ("/local", "task/local"),
@@ -55,8 +55,8 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
         unshare(CloneFlags::CLONE_NEWNS)?;
     }
     // The sources first, while the host's files can be reached.
-    let (task_dir, alloc_dir) =
-        (Dir::open(&view.task_dir)?, Dir::open(&view.task_dir.with_file_name("alloc"))?);
+    let task_dir = Dir::open(&view.task_dir)?;
+    let alloc_dir = Dir::open(&view.task_dir.with_file_name("alloc"))?;
     let mut trees = vec![
         (copy(&task_dir, Access::ALL)?, Path::new(TASK_DIR)),
         (copy(&alloc_dir, Access::ALL)?, Path::new("/alloc")),
@@ -80,7 +80,7 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     // As under Nomad's own drivers, `alloc/` can be named from the task's directory.
     let _ = rustix::fs::symlinkat("../alloc", &task_dir, "alloc");
 
-    setns(empty_ns, CloneFlags::CLONE_NEWNS)
+    move_into_link_name_space(empty_ns.as_fd(), Some(LinkNameSpaceType::Mount))
         .context("cannot enter a mount namespace; the agent needs CAP_SYS_CHROOT")?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     replace_root()?;
@@ -112,33 +112,6 @@ fn replace_root() -> Result<()> {
     Ok(unmount(".", UnmountFlags::DETACH)?)
 }
 
-/// A detached copy of the mounts at and below `source`. Nothing that we mount on it reaches the host.
-fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
-    let mut attributes = Attributes::MOUNT_ATTR_NOSUID;
-    attributes.set(Attributes::MOUNT_ATTR_RDONLY, !access.write && !access.create);
-    // Each mount on the host takes time for every copy that follows it, and a file has no need to.
-    let propagation =
-        if is_dir(&tree)? { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
-    sys::restrict_mounts(tree.as_fd(), attributes, propagation)?;
-    Ok(tree)
-}
-
-fn is_dir(tree: &OwnedFd) -> Result<bool> {
-    Ok(FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir())
-}
-
-fn fresh(kind: &str, options: &[(&str, &str)], attributes: Attributes) -> Result<OwnedFd> {
-    let make = || {
-        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-        options.iter().try_for_each(|(key, value)| fsconfig_set_string(&context, *key, *value))?;
-        fsconfig_create(&context)?;
-        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)
-    };
-    make().with_context(|| format!("cannot mount {kind}"))
-}
-
 /// The way to `target` may lead through directories that a task can write, so it goes by descriptor.
 fn mount_at(root: &Dir, tree: &OwnedFd, target: &Path) -> Result<()> {
     let target = target.strip_prefix("/")?;
@@ -152,9 +125,4 @@ fn mount_at(root: &Dir, tree: &OwnedFd, target: &Path) -> Result<()> {
         present => present?,
     };
     attach(tree, point)
-}
-
-fn attach(tree: &OwnedFd, point: impl AsFd) -> Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(move_mount(tree, "", point, "", flags)?)
 }

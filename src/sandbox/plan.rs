@@ -6,73 +6,12 @@ use anyhow::{Result, bail, ensure};
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-use super::view::{Dns, TASK_DIR, View, Volume};
-use super::{Cgroup, User};
+use super::cgroup::Cgroup;
+use super::isolation::Isolation;
+use super::request::SandboxRequest;
+use super::user::User;
+use super::view::{TASK_DIR, View};
 use crate::config::{Capability, PluginOptions, TaskOptions};
-use crate::sys;
-
-/// How much this agent confines its tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Isolation {
-    /// A root of its own, PID and IPC namespaces, and Landlock.
-    Full,
-    /// All that an agent that is not root can do.
-    Landlock,
-    Off,
-}
-
-impl Isolation {
-    pub fn of(options: &PluginOptions) -> Self {
-        match (options.sandbox, rustix::process::geteuid().is_root()) {
-            (false, _) => Self::Off,
-            (true, false) => Self::Landlock,
-            (true, true) => Self::Full,
-        }
-    }
-
-    /// Fails if this kernel cannot give it.
-    pub fn check(self) -> Result<()> {
-        ensure!(
-            self == Self::Off || sys::landlock_abi().is_some(),
-            "the sandbox needs Landlock: boot Linux 5.13 or later with landlock in its lsm= list, or set the plugin's \
-             sandbox = false"
-        );
-        Ok(())
-    }
-
-    /// What a task is kept from on this node, in words for the operator.
-    pub fn enforced(self) -> Vec<&'static str> {
-        let abi = sys::landlock_abi().unwrap_or(0);
-        let (is_root, is_full) = (rustix::process::geteuid().is_root(), self == Self::Full);
-        let from_abi = |needed| self != Self::Off && (is_full || abi >= needed);
-        let protections = [
-            ("user", is_root),
-            ("files", from_abi(1)),
-            ("signals", from_abi(6)),
-            ("sockets", from_abi(9)),
-            ("pid", is_full),
-            ("ipc", is_full),
-            ("limits", is_root && Cgroup::version().is_some()),
-        ];
-        protections
-            .into_iter()
-            .filter(|(_, holds)| *holds && self.check().is_ok())
-            .map(|(name, _)| name)
-            .collect()
-    }
-}
-
-/// What a job and Nomad ask for.
-pub struct SandboxRequest<'a> {
-    pub options: &'a TaskOptions,
-    pub task_dir: &'a Path,
-    pub user: User,
-    pub cgroup: Option<Cgroup>,
-    pub network: Option<PathBuf>,
-    pub dns: Option<&'a Dns>,
-    pub volumes: &'a [Volume],
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
@@ -90,7 +29,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(request: SandboxRequest, grants: &PluginOptions, state_dir: &Path) -> Result<Self> {
-        let (isolation, options) = (Isolation::of(grants), request.options);
+        let isolation = Isolation::of(grants);
+        let options = request.options;
         isolation.check()?;
         ensure!(
             isolation != Isolation::Full || !options.wants_host_namespace(),

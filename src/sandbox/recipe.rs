@@ -3,17 +3,21 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use landlock::RulesetCreated;
-use nix::sched::{CloneFlags, setns, unshare};
-use nix::unistd::{Gid, setgroups, setresgid, setresuid};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use nix::sched::{CloneFlags, unshare};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, LinkNameSpaceType, Uid};
 
-use super::meter::CounterFile;
-use super::plan::{Isolation, Plan};
-use super::{Cgroup, EmptyMountNs, User, landlock as rules, mounts};
+use super::cgroup::Cgroup;
+use super::counter_file::CounterFile;
+use super::isolation::Isolation;
+use super::landlock as rules;
+use super::mounts::{self, EmptyMountNs};
+use super::plan::Plan;
+use super::user::User;
 
 pub struct Sandbox {
     pub user: User,
@@ -36,18 +40,18 @@ impl Sandbox {
         Ok(())
     }
 
-    /// `blank` is looked at only for [`Isolation::Full`].
+    /// `empty_ns` is looked at only for [`Isolation::Full`].
     pub fn enter(plan: Plan, empty_ns: EmptyMountNs) -> Result<Self> {
         // Host files first, while they can be reached.
-        let join =
-            |path| File::options().write(true).open(&path).with_context(|| format!("cannot join {path:?}"));
-        let cgroup_entries =
-            plan.cgroup.iter().flat_map(|cgroup| cgroup.entries()).map(join).collect::<Result<_>>()?;
+        let mut cgroup_entries = Vec::new();
+        for path in plan.cgroup.iter().flat_map(Cgroup::entries) {
+            let entry = File::options().write(true).open(&path);
+            cgroup_entries.push(entry.with_context(|| format!("cannot join {path:?}"))?);
+        }
         let oom_counter = plan.cgroup.as_ref().map(Cgroup::oom_counter).transpose()?;
         if let Some(network) = &plan.network {
-            let joined =
-                File::open(network).and_then(|namespace| Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?));
-            joined.with_context(|| format!("cannot join the group's network at {network:?}"))?;
+            join_network(network)
+                .with_context(|| format!("cannot join the group's network at {network:?}"))?;
         }
         if plan.isolation == Isolation::Full {
             unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
@@ -80,7 +84,7 @@ impl Sandbox {
         if self.oom_score_adj != 0 {
             adjusted.context("cannot set oom_score_adj")?;
         }
-        if nix::unistd::geteuid().is_root() && (self.user.uid != 0 || self.file_rules.is_some()) {
+        if rustix::process::geteuid().is_root() && (self.user.uid != 0 || self.file_rules.is_some()) {
             self.become_user().with_context(|| format!("cannot become user {}", self.user.name))?;
         }
         self.file_rules.as_ref().map_or(Ok(()), rules::enforce)
@@ -98,10 +102,14 @@ impl Sandbox {
 
     fn become_user(&self) -> Result<()> {
         let User { uid, gid, groups, .. } = &self.user;
+        // To the kernel this id means "no change", which would leave the task running as root.
+        ensure!(*uid != u32::MAX && *gid != u32::MAX, "{} is not an id", u32::MAX);
         let kept = self.capabilities;
-        for bit in
-            (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|bit| !kept.contains(*bit))
-        {
+        for number in 0..64 {
+            let bit = CapabilitySet::from_bits_retain(1 << number);
+            if kept.contains(bit) {
+                continue;
+            }
             match thread::remove_capability_from_bounding_set(bit) {
                 // Past the last one that this kernel has.
                 Err(rustix::io::Errno::INVAL) => break,
@@ -109,16 +117,22 @@ impl Sandbox {
             }
         }
         thread::set_keep_capabilities(true)?;
-        setgroups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
-        setresgid((*gid).into(), (*gid).into(), (*gid).into())?;
-        setresuid((*uid).into(), (*uid).into(), (*uid).into())?;
+        // The process has one thread, so these change all of it.
+        let groups: Vec<_> = groups.iter().copied().map(Gid::from_raw).collect();
+        thread::set_thread_groups(&groups)?;
+        let gid = Gid::from_raw(*gid);
+        thread::set_thread_res_gid(gid, gid, gid)?;
+        let uid = Uid::from_raw(*uid);
+        thread::set_thread_res_uid(uid, uid, uid)?;
         // A capability that the agent itself lacks cannot be passed on.
         let kept = kept & thread::capabilities(None)?.permitted;
         thread::set_capabilities(
             None,
             CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
         )?;
-        kept.iter().try_for_each(|one| thread::configure_capability_in_ambient_set(one, true))?;
+        for capability in kept {
+            thread::configure_capability_in_ambient_set(capability, true)?;
+        }
         Ok(thread::set_no_new_privs(true)?)
     }
 
@@ -126,4 +140,9 @@ impl Sandbox {
     pub fn oom_kills(&self) -> u64 {
         self.oom_counter.as_ref().and_then(|file| file.named(["oom_kill"])).map_or(0, |[kills]| kills)
     }
+}
+
+fn join_network(path: &Path) -> Result<()> {
+    let namespace = File::open(path)?;
+    Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Isolation, SandboxRequest};
+use super::isolation::Isolation;
+use super::request::{SandboxRequest, Volume};
 use crate::config::{Access, PluginOptions, Unveil};
 
 /// Where a task with a root of its own finds its directory. `/local` and `/secrets` link into it.
@@ -24,21 +25,6 @@ const ETC: &str = "alternatives ca-certificates crypto-policies fonts gai.conf g
 const ETC_PREFIXES: [&str; 3] = ["java", "python", "perl"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE: Access = Access { write: true, ..Access::READ };
-
-/// A host path that Nomad wants in the task: a volume or a device.
-#[derive(Clone, Debug)]
-pub struct Volume {
-    pub host_path: PathBuf,
-    pub task_path: PathBuf,
-    pub is_writable: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Dns {
-    pub servers: Vec<String>,
-    pub searches: Vec<String>,
-    pub options: Vec<String>,
-}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct View {
@@ -91,25 +77,20 @@ impl View {
 
         let defaults = view.grants.len();
         let hidden = hidden_dirs(request.task_dir, state_dir);
-        let asked = operator.unveil_paths.iter().map(|one| (one, true));
-        for (unveil, is_operators) in asked.chain(request.options.unveil.iter().map(|one| (one, false))) {
-            if view.shows(unveil, isolation) {
-                continue;
+        for unveil in &operator.unveil_paths {
+            if !view.shows(unveil, isolation) {
+                view.unveil(unveil, &hidden)?;
             }
-            let Unveil { path, access } = unveil;
-            ensure!(
-                is_operators || operator.unveil_by_task,
-                "unveil of {path:?} needs the operator's grant: add it to the plugin's unveil_paths, or set unveil_by_task = true"
-            );
-            let source = path
-                .canonicalize()
-                .with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))?;
-            let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
-            ensure!(
-                !is_hidden && source.parent().is_some(),
-                "{path:?} holds other tasks' secrets; remove it from unveil"
-            );
-            view.grants.push(Grant { source, target: path.clone(), access: *access });
+        }
+        for unveil in &request.options.unveil {
+            if !view.shows(unveil, isolation) {
+                ensure!(
+                    operator.unveil_by_task,
+                    "unveil of {:?} needs the operator's grant: add it to the plugin's unveil_paths, or set unveil_by_task = true",
+                    unveil.path
+                );
+                view.unveil(unveil, &hidden)?;
+            }
         }
         for Volume { host_path, task_path, is_writable } in request.volumes {
             let source = host_path
@@ -133,6 +114,17 @@ impl View {
         Ok(view)
     }
 
+    fn unveil(&mut self, Unveil { path, access }: &Unveil, hidden: &[PathBuf]) -> Result<()> {
+        let source = path
+            .canonicalize()
+            .with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))?;
+        let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
+        let is_root = source.parent().is_none();
+        ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
+        self.grants.push(Grant { source, target: path.clone(), access: *access });
+        Ok(())
+    }
+
     /// Whether the task has this much already.
     fn shows(&self, Unveil { path, access }: &Unveil, isolation: Isolation) -> bool {
         let is_own = match isolation {
@@ -153,7 +145,8 @@ impl View {
         }
         // Many programs fail for a user that has no entry.
         if user.is_dynamic {
-            let (name, id) = (&user.name, user.uid);
+            let name = &user.name;
+            let id = user.uid;
             for (path, entry) in
                 [("/etc/passwd", format!("{id}:{id}::{TASK_DIR}:/bin/sh")), ("/etc/group", format!("{id}:"))]
             {
@@ -164,41 +157,19 @@ impl View {
     }
 }
 
-impl Dns {
-    /// What the job leaves out stays as on the host.
-    fn resolv_conf(&self, host: &str) -> Result<String> {
-        let mut conf = String::new();
-        for (keyword, words) in
-            [("nameserver", &self.servers), ("search", &self.searches), ("options", &self.options)]
-        {
-            let words: Vec<_> = words.iter().map(|word| word.trim()).collect();
-            ensure!(
-                !words.concat().contains(char::is_whitespace),
-                "give the group's dns block one word in each entry"
-            );
-            let lines = match keyword {
-                _ if words.is_empty() => {
-                    host.lines().filter(|line| line.starts_with(keyword)).map(Into::into).collect()
-                }
-                "nameserver" => words.iter().map(|server| format!("{keyword} {server}")).collect(),
-                _ => vec![format!("{keyword} {}", words.join(" "))],
-            };
-            conf.extend(lines.iter().flat_map(|line: &String| [line, "\n"]));
-        }
-        Ok(conf)
+fn defaults() -> Vec<Grant> {
+    let mut grants = Vec::from(PROGRAMS.map(|path| Grant::in_place(path, Access::RUN)));
+    for name in ETC.split_whitespace() {
+        grants.push(Grant::in_place(Path::new("/etc").join(name), Access::READ));
     }
-}
-
-fn defaults() -> impl Iterator<Item = Grant> {
-    let versioned = fs::read_dir("/etc").into_iter().flatten().flatten().filter_map(|entry| {
-        ETC_PREFIXES
-            .iter()
-            .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix))
-            .then(|| entry.path())
-    });
-    let etc = ETC.split_whitespace().map(|name| Path::new("/etc").join(name)).chain(versioned);
-    let readable = etc.chain(HARDWARE.map(PathBuf::from)).map(|path| Grant::in_place(path, Access::READ));
-    PROGRAMS.map(|path| Grant::in_place(path, Access::RUN)).into_iter().chain(readable)
+    for entry in fs::read_dir("/etc").into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if ETC_PREFIXES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            grants.push(Grant::in_place(entry.path(), Access::READ));
+        }
+    }
+    grants.extend(HARDWARE.map(|path| Grant::in_place(path, Access::READ)));
+    grants
 }
 
 /// Our state, all allocations, and the second view of them that Nomad keeps beside its data directory.
@@ -217,17 +188,6 @@ fn mount_point(task_path: &Path) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_groups_dns_settings_replace_only_what_they_name() {
-        let host = "nameserver 10.0.0.1\nsearch corp\noptions ndots:1\n";
-        let dns = Dns { servers: vec!["10.0.0.2".into(), "10.0.0.3\n".into()], ..Dns::default() };
-        assert_eq!(
-            dns.resolv_conf(host).unwrap(),
-            "nameserver 10.0.0.2\nnameserver 10.0.0.3\nsearch corp\noptions ndots:1\n"
-        );
-        assert!(Dns { searches: vec!["a\nnameserver 10.0.0.4".into()], ..dns }.resolv_conf(host).is_err());
-    }
 
     #[test]
     fn a_volume_lands_where_the_task_will_look() {

@@ -9,15 +9,15 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SIGKILL, SigSet, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
-use super::Variables;
+use super::protocol::Variables;
 use crate::sandbox::Sandbox;
 use crate::sys::{self, SingleThreaded};
 
@@ -34,8 +34,8 @@ impl Spawner {
     /// The child leads a session of its own. When this returns, it runs `argv`.
     pub fn spawn(&self, argv: &[String], variables: &Variables, stdio: [BorrowedFd; 3]) -> Result<Pid> {
         let (command, args) = argv.split_first().context("name a command to run")?;
-        let (outcome, report) =
-            pipe_with(PipeFlags::CLOEXEC).map(|(read, write)| (File::from(read), File::from(write)))?;
+        let (outcome, report) = pipe_with(PipeFlags::CLOEXEC)?;
+        let report = File::from(report);
         let Some(child) = self.single_threaded.fork()? else {
             if let Err(error) = self.prepare(stdio) {
                 SingleThreaded::abandon_child(&report, &error);
@@ -46,13 +46,12 @@ impl Spawner {
         };
         drop(report);
         if poll(&mut [PollFd::new(outcome.as_fd(), PollFlags::POLLIN)], START_TIMEOUT_MS)? == 0 {
-            kill(child, SIGKILL)?;
+            kill_process(child, Signal::KILL)?;
             bail!("{command:?} did not start within 10 s; look for a hung file system");
         }
-        match io::read_to_string(outcome)? {
-            failure if failure.is_empty() => Ok(child),
-            failure => Err(anyhow!(failure)),
-        }
+        let failure = io::read_to_string(File::from(outcome))?;
+        ensure!(failure.is_empty(), failure);
+        Ok(child)
     }
 
     /// Also returns our ends: the terminal's, or those of standard input, output and error.
@@ -73,10 +72,13 @@ impl Spawner {
             self.chown_to_task(&theirs)?;
             return Ok((self.spawn(argv, variables, [theirs.as_fd(); 3])?, vec![ours]));
         }
-        let pipe = || pipe_with(PipeFlags::CLOEXEC);
-        let [(stdin, input), (output, stdout), (errors, stderr)] = [pipe()?, pipe()?, pipe()?];
+        let (stdin, input) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (output, stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (errors, stderr) = pipe_with(PipeFlags::CLOEXEC)?;
         let theirs = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
-        theirs.iter().try_for_each(|end| self.chown_to_task(end))?;
+        for end in theirs {
+            self.chown_to_task(end)?;
+        }
         Ok((self.spawn(argv, variables, theirs)?, vec![input, output, errors]))
     }
 
@@ -95,7 +97,7 @@ impl Spawner {
         rustix::stdio::dup2_stderr(stderr)?;
         self.sandbox.confine()?;
         // After the change of user, which clears it.
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         sys::restore_default_signals();
         Ok(SigSet::empty().thread_set_mask()?)
     }

@@ -46,7 +46,7 @@ impl Collector {
         if is_bulk && self.relay.is_none() {
             self.relay = pipe_of(CHUNK).ok();
         }
-        if let Some((outlet, inlet)) = self.relay.as_ref().filter(|_| is_bulk) {
+        if is_bulk && let Some((outlet, inlet)) = &self.relay {
             let length = splice(&self.pipe, None, inlet, None, waiting, SpliceFlags::NONBLOCK).unwrap_or(0);
             self.rotator.write_from(outlet.take(length as u64));
             return length > 0;
@@ -91,25 +91,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 32, ..crate::seeded() })]
+            #![proptest_config(ProptestConfig { cases: 32, ..crate::seeded() })]
 
-        #[test]
-        fn trickle_and_bulk_keep_their_order(bursts in vec(prop_oneof![1..9usize, 4000..7000usize], 1..40)) {
-            let scratch = tempfile::tempdir().unwrap();
-            let (mut collector, mut task) = collector(scratch.path(), 200_000);
-            let (mut numbers, mut output) = (0.., String::new());
-            for lines in bursts {
-                let burst: String = numbers.by_ref().take(lines).map(|n| format!("{n:08}\n")).collect();
-                task.write_all(burst.as_bytes()).unwrap();
-                output += &burst;
-                while collector.collect() {}
+            #[test]
+            fn trickle_and_bulk_keep_their_order(bursts in vec(prop_oneof![1..9usize, 4000..7000usize], 1..40)) {
+                let scratch = tempfile::tempdir().unwrap();
+                let (mut collector, mut task) = collector(scratch.path(), 200_000);
+                let mut numbers = 0..;
+    let mut output = String::new();
+                for lines in bursts {
+                    let burst: String = numbers.by_ref().take(lines).map(|n| format!("{n:08}\n")).collect();
+                    task.write_all(burst.as_bytes()).unwrap();
+                    output += &burst;
+                    while collector.collect() {}
+                }
+                let files = (0..).map_while(|n| fs::read_to_string(scratch.path().join(format!("t.{n}"))).ok());
+                let files = Vec::from_iter(files);
+                prop_assert!(files.concat() == output);
+                prop_assert!(files.iter().all(|file| file.len() <= 200_000 && file.len() % 9 == 0));
             }
-            let files = (0..).map_while(|n| fs::read_to_string(scratch.path().join(format!("t.{n}"))).ok());
-            let files = Vec::from_iter(files);
-            prop_assert!(files.concat() == output);
-            prop_assert!(files.iter().all(|file| file.len() <= 200_000 && file.len() % 9 == 0));
         }
-    }
 
     #[test]
     fn a_file_that_was_truncated_gets_no_hole() {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::OFlags;
 
-use super::Logs;
 use super::collector::Collector;
+use super::protocol::Logs;
 use super::rotation::Rotator;
 use crate::dir::Dir;
 use crate::sys::path_of;
@@ -81,9 +81,11 @@ impl LogStream {
             Sink::Nowhere => {}
             // What is in a FIFO is lost if we close it before logmon has opened it.
             Sink::Logmon(fifo) => {
-                for _ in
-                    (0..2500).take_while(|_| rustix::io::ioctl_fionread(fifo).is_ok_and(|unread| unread > 0))
-                {
+                for _ in 0..2500 {
+                    let unread = rustix::io::ioctl_fionread(fifo).unwrap_or(0);
+                    if unread == 0 {
+                        break;
+                    }
                     std::thread::sleep(Duration::from_millis(2));
                 }
             }

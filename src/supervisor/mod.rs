@@ -48,8 +48,10 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>
     let mut command = Command::new("/proc/self/exe");
     // With no `current_dir`, or a static build would copy the plugin's address space to start it.
     command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear();
-    let empty_ns =
-        empty_ns.map(|empty_ns| empty_ns.0.try_clone()).transpose()?.map_or(Stdio::null(), Stdio::from);
+    let empty_ns = match empty_ns {
+        Some(EmptyMountNs(namespace)) => Stdio::from(namespace.try_clone()?),
+        None => Stdio::null(),
+    };
     // Nomad notices our death only when our pipes close, so no child may inherit them.
     let status = command.stdin(input).stdout(listener).stderr(empty_ns).status();
     let status = status.context("cannot start a supervisor")?;
@@ -88,6 +90,8 @@ fn detach(single_threaded: SingleThreaded, launch: &Launch) -> Result<bool> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     }
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    [dup2_stdin, dup2_stdout, dup2_stderr].into_iter().try_for_each(|replace| replace(&null))?;
+    dup2_stdin(&null)?;
+    dup2_stdout(&null)?;
+    dup2_stderr(&null)?;
     Ok(true)
 }

@@ -27,12 +27,8 @@ impl Rotator {
     pub fn open(dir: Dir, name: String, largest: u64, most_files: u64, may_append: bool) -> Result<Self> {
         let mut rotator = Self { dir, name, largest, most_files, index: 0, file: None };
         let last = rotator.indexes()?.max();
-        if let Some(last) = last.filter(|_| may_append) {
-            let file = rotator.dir.open_file(rotator.name_of(last), OFlags::WRONLY | OFlags::APPEND).ok();
-            let ours = file.filter(|(_, is)| {
-                is.uid() == rustix::process::geteuid().as_raw() && is.len() + LONGEST_WHOLE_LINE <= largest
-            });
-            rotator.file = ours.map(|(file, is)| (file, largest - is.len()));
+        if may_append && let Some(last) = last {
+            rotator.file = rotator.reopen(last);
             rotator.index = last;
         }
         // `nomad alloc logs -f` needs a file to wait on.
@@ -40,6 +36,17 @@ impl Rotator {
             rotator.file = Some(rotator.begin_file()?);
         }
         Ok(rotator)
+    }
+
+    /// `None` if the file is full, or is not one that we made.
+    fn reopen(&self, index: u64) -> Option<(File, u64)> {
+        let (file, metadata) =
+            self.dir.open_file(self.name_of(index), OFlags::WRONLY | OFlags::APPEND).ok()?;
+        let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
+        if !is_ours || !leaves_a_line(metadata.len(), self.largest) {
+            return None;
+        }
+        Some((file, self.largest - metadata.len()))
     }
 
     pub fn dir(&self) -> &Dir {
@@ -72,7 +79,10 @@ impl Rotator {
                 self.file = Some((file, room));
                 return;
             }
-            (self.file, chunk) = ((!is_full).then_some((file, room - length as u64)), later);
+            if !is_full {
+                self.file = Some((file, room - length as u64));
+            }
+            chunk = later;
         }
     }
 

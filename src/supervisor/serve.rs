@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SIGCHLD, SigSet, kill};
+use nix::sys::signal::{SIGCHLD, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
 use rustix::net::{SocketFlags, accept_with};
-use rustix::process::{WaitOptions, WaitStatus, wait};
+use rustix::process::{Pid, WaitOptions, WaitStatus, kill_process, wait};
 
 use super::child::Spawner;
+use super::descendants;
 use super::logs::LogStream;
+use super::protocol::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, receive, send};
 use super::stop_state::{Goal, StopState};
-use super::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, descendants, receive, send};
 use crate::config::Signal;
 use crate::sandbox::{EmptyMountNs, Sandbox};
 use crate::sys::SingleThreaded;
@@ -148,7 +148,7 @@ impl Supervisor {
     fn reap(&mut self) -> Result<Option<Exit>> {
         let has_children = loop {
             match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => self.ended(Pid::from_raw(pid.as_raw_pid()), status),
+                Ok(Some((pid, status))) => self.ended(pid, status),
                 other => break other.is_ok(),
             }
         };
@@ -255,8 +255,10 @@ impl Supervisor {
 
     /// A child keeps its id until we reap it, so this cannot reach a bystander.
     fn signal(&self, Signal(signal): Signal) {
-        if let MainProcess::Running { pid, .. } = self.main {
-            let _ = kill(pid, signal);
+        if let MainProcess::Running { pid, .. } = self.main
+            && let Some(signal) = rustix::process::Signal::from_named_raw(signal as i32)
+        {
+            let _ = kill_process(pid, signal);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Stopping and restarting a process, with escalation. Pure: the time is an argument.
 
-use super::KillPolicy;
+use super::protocol::KillPolicy;
 use crate::config::Signal;
 use crate::time::Moment;
 
@@ -36,12 +36,18 @@ impl StopState {
             self.kill_at = self.kill_at.map(|pending| pending.min(due));
             return None;
         }
-        (self.goal, self.kill_at) = (goal, Some(due));
-        Some(signal).filter(|_| !timeout.is_zero())
+        self.goal = goal;
+        self.kill_at = Some(due);
+        if timeout.is_zero() { None } else { Some(signal) }
     }
 
+    /// SIGKILL, once, when the timeout has passed.
     pub fn escalate(&mut self, now: Moment) -> Option<Signal> {
-        self.kill_at.take_if(|due| *due <= now).map(|_| Signal::KILL)
+        if now < self.kill_at? {
+            return None;
+        }
+        self.kill_at = None;
+        Some(Signal::KILL)
     }
 }
 

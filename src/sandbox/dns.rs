@@ -1,0 +1,59 @@
+//! A group's `dns` block, as a `resolv.conf`.
+
+use anyhow::{Result, ensure};
+
+#[derive(Clone, Debug, Default)]
+pub struct Dns {
+    pub servers: Vec<String>,
+    pub searches: Vec<String>,
+    pub options: Vec<String>,
+}
+
+impl Dns {
+    /// What the job leaves out stays as on the host.
+    pub(super) fn resolv_conf(&self, host: &str) -> Result<String> {
+        let mut conf = String::new();
+        for (keyword, words) in
+            [("nameserver", &self.servers), ("search", &self.searches), ("options", &self.options)]
+        {
+            let words: Vec<_> = words.iter().map(|word| word.trim()).collect();
+            ensure!(
+                !words.concat().contains(char::is_whitespace),
+                "give the group's dns block one word in each entry"
+            );
+            if words.is_empty() {
+                for line in host.lines().filter(|line| line.starts_with(keyword)) {
+                    conf += &format!("{line}\n");
+                }
+            } else if keyword == "nameserver" {
+                for server in words {
+                    conf += &format!("{keyword} {server}\n");
+                }
+            } else {
+                conf += &format!("{keyword} {}\n", words.join(" "));
+            }
+        }
+        Ok(conf)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_groups_dns_settings_replace_only_what_they_name() {
+        let host = "nameserver 10.0.0.1\nsearch corp\noptions ndots:1\n";
+        let dns = Dns { servers: vec!["10.0.0.2".into(), "10.0.0.3\n".into()], ..Dns::default() };
+        assert_eq!(
+            dns.resolv_conf(host).unwrap(),
+            "nameserver 10.0.0.2\nnameserver 10.0.0.3\nsearch corp\noptions ndots:1\n"
+        );
+    }
+
+    #[test]
+    fn an_entry_cannot_add_a_line() {
+        let dns = Dns { searches: vec!["a\nnameserver 10.0.0.4".into()], ..Dns::default() };
+        assert!(dns.resolv_conf("").is_err());
+    }
+}
