@@ -29,11 +29,35 @@ pub enum Cgroup {
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     pub memory_mb: i64,
-    /// 0 if there is none above `memory_mb`, and -1 for no limit.
+    /// -1 for no limit. It counts only if it is above `memory_mb`.
     pub memory_max_mb: i64,
     pub cpu_shares: i64,
     /// Empty unless the task has `cores`.
     pub cpus: String,
+}
+
+impl Limits {
+    /// The hard limit and the soft one.
+    fn memory_bytes(&self) -> (Option<i64>, Option<i64>) {
+        let memory = self.memory_mb.saturating_mul(1 << 20);
+        let memory_max = self.memory_max_mb.saturating_mul(1 << 20);
+        if memory_max < 0 {
+            (None, Some(memory))
+        } else if memory_max > memory {
+            (Some(memory_max), Some(memory))
+        } else {
+            // Nomad 1.8.3 to 2.0.3 add the size of `secrets/` even to a `memory_max` that is not set, and
+            // so send a few megabytes. A task always gets the memory that it reserved.
+            (Some(memory), None)
+        }
+    }
+}
+
+/// The weight that Nomad's own drivers give from 1.11.1. On logarithmic scales it is the parabola that
+/// maps the least, the default and the most shares (2, 1024, 262144) to those weights (1, 100, 10000).
+fn cpu_weight(shares: i64) -> u64 {
+    let log = (shares as f64).log2();
+    10f64.powf((log - 1.0) * (log + 126.0) / 612.0).ceil() as u64
 }
 
 impl Cgroup {
@@ -79,21 +103,20 @@ impl Cgroup {
     }
 
     pub fn limit(&self, limits: &Limits) -> Result<()> {
-        let bytes = |mb: i64| mb.saturating_mul(1 << 20);
-        let (hard, soft) = match limits.memory_max_mb {
-            0 => (Some(bytes(limits.memory_mb)), None),
-            most => ((most > 0).then(|| bytes(most)), Some(bytes(limits.memory_mb))),
-        };
+        let (hard, soft) = limits.memory_bytes();
         let shares = limits.cpu_shares.clamp(2, 262_144);
         // With swap, a task over its limit would crawl and not be killed. A kernel may have no such file.
         if let Self::V2(_) = self {
             self.write("memory.max", hard.map_or("max".into(), |bytes| bytes.to_string()))?;
             self.write("memory.low", soft.unwrap_or(0))?;
-            self.write("cpu.weight", 1 + (shares - 2) * 9999 / 262_142)?;
+            self.write("cpu.weight", cpu_weight(shares))?;
             let _ = self.write("memory.swap.max", 0);
         } else {
             self.write("memory.limit_in_bytes", hard.unwrap_or(-1))?;
-            soft.map(|bytes| self.write("memory.soft_limit_in_bytes", bytes)).transpose()?;
+            if let Some(bytes) = soft {
+                // Linux is retiring this file, and it only guides reclaim, so the task starts without it.
+                let _ = self.write("memory.soft_limit_in_bytes", bytes);
+            }
             self.write("cpu.shares", shares)?;
             let _ = self.write("memory.swappiness", 0);
             // Where cpuacct is not mounted together with cpu, Nomad makes no directory in it.
@@ -180,6 +203,17 @@ impl Cgroup {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cpu_weights_are_those_of_nomads_drivers() {
+        assert_eq!([2, 100, 500, 1024, 2000, 262_144].map(cpu_weight), [1, 17, 58, 100, 170, 10_000]);
+    }
+
+    #[test]
+    fn a_memory_max_below_memory_is_ignored() {
+        let limits = Limits { memory_mb: 512, memory_max_mb: 4, ..Limits::default() };
+        assert_eq!(limits.memory_bytes(), (Some(512 << 20), None));
+    }
 
     #[test]
     fn memory_max_makes_memory_the_soft_limit() {
