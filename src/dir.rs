@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, unlinkat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, mkdirat, openat, openat2, renameat, unlinkat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -189,6 +189,16 @@ impl AsFd for Dir {
     }
 }
 
+/// A descriptor that only names the file. It fails if any part of `path` is a link.
+pub fn open_without_links(path: &Path) -> Result<OwnedFd> {
+    match openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        Err(Errno::LOOP) => {
+            bail!("a link has taken the place of {path:?} or of a directory above it; remove it")
+        }
+        opened => opened.with_context(|| format!("cannot open {path:?}")),
+    }
+}
+
 pub fn is_missing(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
@@ -214,7 +224,7 @@ mod tests {
         symlink(&canary, task.join("symlink")).unwrap();
         symlink(scratch.path(), task.join("parent")).unwrap();
         fs::hard_link(&canary, task.join("hard")).unwrap();
-        rustix::fs::mkfifoat(rustix::fs::CWD, task.join("fifo"), Mode::RWXU).unwrap();
+        rustix::fs::mkfifoat(CWD, task.join("fifo"), Mode::RWXU).unwrap();
         File::create(task.join("huge")).unwrap().set_len(1 << 36).unwrap();
 
         let dir = Dir::open(&task).unwrap();

@@ -1,5 +1,6 @@
 //! Landlock rules. A right that the kernel does not know is left out; Landlock itself is required.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -12,6 +13,7 @@ use super::isolation::Isolation;
 use super::plan::Plan;
 use super::view::TASK_DIR;
 use crate::config::Access;
+use crate::dir::{Dir, open_without_links};
 
 /// Pinned, since each later version brings rights that are denied unless granted.
 const RIGHTS_OF: ABI = ABI::V9;
@@ -19,26 +21,36 @@ const RIGHTS_OF: ABI = ABI::V9;
 /// The rules for the task's processes. Paths are those inside its root, if it has one.
 pub(super) fn file_rules(plan: &Plan) -> Result<RulesetCreated> {
     let view = &plan.view;
-    let alloc_dir = view.task_dir.with_file_name("alloc");
-    let (all, terminal) = (rights(Access::ALL), rights(Access { write: true, ..Access::READ }));
-    let own: Vec<(&Path, _)> = match plan.isolation {
-        Isolation::Full => [TASK_DIR, "/alloc", "/tmp", "/dev/shm"]
-            .map(|path| (Path::new(path), all))
-            .into_iter()
-            .chain([(Path::new("/"), AccessFs::ReadDir.into()), (Path::new("/dev/pts"), terminal)])
-            .collect(),
-        _ => vec![(&view.task_dir, all), (&alloc_dir, all)],
-    };
-    let granted = view.grants.iter().map(|grant| (&*grant.target, rights(grant.access)));
-    let readable = view.files.iter().map(|(path, _)| &**path).chain([Path::new("/proc")]);
-
+    let has_own_root = plan.isolation == Isolation::Full;
     let mut rules = Ruleset::default().handle_access(AccessFs::from_all(RIGHTS_OF))?.create()?;
-    for (path, rights) in
-        own.into_iter().chain(granted).chain(readable.map(|path| (path, rights(Access::READ))))
-    {
-        rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, rights))?;
+    if has_own_root {
+        for path in [TASK_DIR, "/alloc", "/tmp", "/dev/shm"] {
+            allow(&mut rules, PathFd::new(path)?, rights(Access::ALL))?;
+        }
+        allow(&mut rules, PathFd::new("/")?, AccessFs::ReadDir.into())?;
+        allow(&mut rules, PathFd::new("/dev/pts")?, rights(Access { write: true, ..Access::READ }))?;
+    } else {
+        allow_own_dir(&mut rules, &view.task_dir)?;
+        allow_own_dir(&mut rules, &view.task_dir.with_file_name("alloc"))?;
     }
+    for grant in &view.grants {
+        let file = if has_own_root { open_without_links(&grant.target)? } else { grant.open()? };
+        allow(&mut rules, file, rights(grant.access))?;
+    }
+    for (path, _) in &view.files {
+        allow(&mut rules, PathFd::new(path)?, rights(Access::READ))?;
+    }
+    allow(&mut rules, PathFd::new("/proc")?, rights(Access::READ))?;
     Ok(rules)
+}
+
+fn allow_own_dir(rules: &mut RulesetCreated, path: &Path) -> Result<()> {
+    allow(rules, Dir::open(path)?, rights(Access::ALL))
+}
+
+fn allow(rules: &mut RulesetCreated, beneath: impl AsFd, rights: BitFlags<AccessFs>) -> Result<()> {
+    rules.add_rule(PathBeneath::new(beneath, rights))?;
+    Ok(())
 }
 
 pub(super) fn enforce(rules: &RulesetCreated) -> Result<()> {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use rustix::mount::{
     MountAttrFlags as Attributes, MountFlags, MountPropagationFlags, UnmountFlags, mount_change,
     mount_remount, unmount,
@@ -15,7 +15,7 @@ use rustix::mount::{
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::mount_tree::{attach, copy, fresh, is_dir};
-use super::view::{Grant, TASK_DIR, View};
+use super::view::{TASK_DIR, View};
 use crate::config::Access;
 use crate::dir::{Dir, Ownership, is_missing};
 
@@ -68,9 +68,10 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
             Path::new("/dev/pts"),
         ),
     ];
-    for Grant { source, target, access } in &view.grants {
-        let opened = rustix::fs::open(source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        trees.push((copy(opened?, *access).with_context(|| format!("cannot mount {source:?}"))?, target));
+    for grant in &view.grants {
+        let tree =
+            copy(grant.open()?, grant.access).with_context(|| format!("cannot mount {:?}", grant.source))?;
+        trees.push((tree, &grant.target));
     }
     // Nomad keeps the task's Vault token in `private`, for its own use.
     let private = Path::new(TASK_DIR).join("private");

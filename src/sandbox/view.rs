@@ -1,14 +1,17 @@
 //! Which of the host's files a task sees, and where.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::isolation::Isolation;
 use super::request::{SandboxRequest, Volume};
 use crate::config::{Access, PluginOptions, Unveil};
+use crate::dir::open_without_links;
 
 /// Where a task with a root of its own finds its directory. `/local` and `/secrets` link into it.
 pub(super) const TASK_DIR: &str = "/task";
@@ -44,12 +47,24 @@ pub(super) struct Grant {
     pub source: PathBuf,
     pub target: PathBuf,
     pub access: Access,
+    /// `source` had no link in it when it was checked. The defaults are not checked, and may have links.
+    is_resolved: bool,
 }
 
 impl Grant {
     fn in_place(path: impl Into<PathBuf>, access: Access) -> Self {
         let source = path.into();
-        Self { target: source.clone(), source, access }
+        Self { target: source.clone(), source, access, is_resolved: false }
+    }
+
+    /// Another task may have put a link in the way since the check, and that could lead to a hidden
+    /// directory. So a path that was resolved is opened without following any.
+    pub fn open(&self) -> Result<OwnedFd> {
+        if self.is_resolved {
+            return open_without_links(&self.source);
+        }
+        let opened = rustix::fs::open(&self.source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        opened.with_context(|| format!("cannot open {:?}", self.source))
     }
 }
 
@@ -97,7 +112,7 @@ impl View {
                 .canonicalize()
                 .with_context(|| format!("the volume at {host_path:?} is missing"))?;
             let access = if *is_writable { Access::ALL } else { Access::RUN };
-            view.grants.push(Grant { source, target: mount_point(task_path), access });
+            view.grants.push(Grant { source, target: mount_point(task_path), access, is_resolved: true });
         }
         view.has_extra_grants = view.grants.len() > defaults;
         view.grants.sort_by_key(|grant| grant.target.components().count());
@@ -121,7 +136,7 @@ impl View {
         let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
         let is_root = source.parent().is_none();
         ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
-        self.grants.push(Grant { source, target: path.clone(), access: *access });
+        self.grants.push(Grant { source, target: path.clone(), access: *access, is_resolved: true });
         Ok(())
     }
 
