@@ -115,8 +115,7 @@ impl Dir {
         kind: &str,
         is_kind: fn(&FileType) -> bool,
     ) -> Result<(File, Metadata)> {
-        let (parent, name) = split(path)?;
-        let found = self.enter(parent)?.open_entry(name, OFlags::PATH)?;
+        let found = self.find(path)?;
         let metadata = found.metadata()?;
         let path = self.path.join(path);
         ensure!(
@@ -140,10 +139,14 @@ impl Dir {
         Ok(Some((content, metadata)))
     }
 
+    /// A descriptor that only names the entry, which may itself be a link.
+    pub fn find(&self, path: impl AsRef<Path>) -> Result<File> {
+        let (parent, name) = split(path.as_ref())?;
+        self.enter(parent)?.open_entry(name, OFlags::PATH)
+    }
+
     pub fn has(&self, path: impl AsRef<Path>) -> bool {
-        split(path.as_ref())
-            .and_then(|(parent, name)| self.enter(parent)?.open_entry(name, OFlags::PATH))
-            .is_ok()
+        self.find(path).is_ok()
     }
 
     /// Replaces a file in one step, unless it is as it should be.

@@ -13,7 +13,7 @@ use super::isolation::Isolation;
 use super::plan::Plan;
 use super::view::TASK_DIR;
 use crate::config::Access;
-use crate::dir::{Dir, open_without_links};
+use crate::dir::{Dir, Ownership, open_without_links};
 
 /// Pinned, since each later version brings rights that are denied unless granted.
 const RIGHTS_OF: ABI = ABI::V9;
@@ -30,8 +30,8 @@ pub(super) fn file_rules(plan: &Plan) -> Result<RulesetCreated> {
         allow(&mut rules, PathFd::new("/")?, AccessFs::ReadDir.into())?;
         allow(&mut rules, PathFd::new("/dev/pts")?, rights(Access { write: true, ..Access::READ }))?;
     } else {
-        allow_own_dir(&mut rules, &view.task_dir)?;
-        allow_own_dir(&mut rules, &view.task_dir.with_file_name("alloc"))?;
+        allow_own_dir(&mut rules, &view.task_dir, ["local", "tmp"])?;
+        allow_own_dir(&mut rules, &view.task_dir.with_file_name("alloc"), ["data", "tmp"])?;
     }
     for grant in &view.grants {
         let file = if has_own_root { open_without_links(&grant.target)? } else { grant.open()? };
@@ -44,8 +44,15 @@ pub(super) fn file_rules(plan: &Plan) -> Result<RulesetCreated> {
     Ok(rules)
 }
 
-fn allow_own_dir(rules: &mut RulesetCreated, path: &Path) -> Result<()> {
-    allow(rules, Dir::open(path)?, rights(Access::ALL))
+/// The agent follows links when it writes to `secrets/` and `alloc/logs/`, and no mount can guard those
+/// here. So the task may make a link, or remove or rename a directory, only inside `scratch_dirs`.
+fn allow_own_dir(rules: &mut RulesetCreated, path: &Path, scratch_dirs: [&str; 2]) -> Result<()> {
+    let dir = Dir::open(path)?;
+    allow(rules, &dir, rights(Access::ALL) & !(AccessFs::MakeSym | AccessFs::RemoveDir))?;
+    for name in scratch_dirs {
+        allow(rules, dir.make(name, Ownership::public())?, rights(Access::ALL))?;
+    }
+    Ok(())
 }
 
 fn allow(rules: &mut RulesetCreated, beneath: impl AsFd, rights: BitFlags<AccessFs>) -> Result<()> {

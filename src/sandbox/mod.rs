@@ -8,6 +8,7 @@ mod counter_file;
 mod dns;
 mod isolation;
 mod landlock;
+mod link_guard;
 mod meter;
 mod mount_tree;
 mod mounts;

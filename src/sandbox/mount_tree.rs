@@ -12,10 +12,13 @@ use rustix::mount::{
 use crate::config::Access;
 use crate::sys;
 
+const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
+    .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    .union(OpenTreeFlags::AT_EMPTY_PATH);
+
 /// A detached copy of the mounts at and below `source`. Nothing that we mount on it reaches the host.
 pub(super) fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
+    let tree = open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?;
     let mut attributes = Attributes::MOUNT_ATTR_NOSUID;
     attributes.set(Attributes::MOUNT_ATTR_RDONLY, !access.write && !access.create);
     // Each mount on the host takes time for every copy that follows it, and a file has no need to.
@@ -23,6 +26,19 @@ pub(super) fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
         if is_dir(&tree)? { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
     sys::restrict_mounts(tree.as_fd(), attributes, propagation)?;
     Ok(tree)
+}
+
+/// Like [`copy`], but read-only, and later mounts on the host do not reach it.
+pub(super) fn copy_private(source: impl AsFd) -> Result<OwnedFd> {
+    let tree = open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?;
+    let attributes = Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_RDONLY;
+    sys::restrict_mounts(tree.as_fd(), attributes, MountPropagationFlags::PRIVATE)?;
+    Ok(tree)
+}
+
+/// A detached copy of `source` as it is, without the mounts below it.
+pub(super) fn copy_one(source: impl AsFd) -> Result<OwnedFd> {
+    Ok(open_tree(source, "", CLONE)?)
 }
 
 pub(super) fn is_dir(tree: &OwnedFd) -> Result<bool> {

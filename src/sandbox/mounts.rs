@@ -14,7 +14,8 @@ use rustix::mount::{
 };
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::mount_tree::{attach, copy, fresh, is_dir};
+use super::link_guard::{self, Pins};
+use super::mount_tree::{attach, copy, copy_private, fresh, is_dir};
 use super::view::{TASK_DIR, View};
 use crate::config::Access;
 use crate::dir::{Dir, Ownership, is_missing};
@@ -50,6 +51,8 @@ impl EmptyMountNs {
 
 /// The caller has a PID namespace of its own.
 pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<()> {
+    // This changes a mount of the host's, so it must precede any change of namespace.
+    link_guard::guard_secrets(&Dir::open(&view.task_dir)?).context("cannot guard secrets/ against links")?;
     if view.has_extra_grants {
         // A pinned mount namespace, such as snapd's in /run, cannot be moved, and this copy leaves it out.
         unshare(CloneFlags::CLONE_NEWNS)?;
@@ -57,10 +60,13 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     // The sources first, while the host's files can be reached.
     let task_dir = Dir::open(&view.task_dir)?;
     let alloc_dir = Dir::open(&view.task_dir.with_file_name("alloc"))?;
+    let task_pins = Pins::for_task_dir(&task_dir)?;
+    let alloc_pins = Pins::for_alloc_dir(&alloc_dir)?;
+    let task_tree = copy(&task_dir, Access::ALL)?;
     let mut trees = vec![
-        (copy(&task_dir, Access::ALL)?, Path::new(TASK_DIR)),
         (copy(&alloc_dir, Access::ALL)?, Path::new("/alloc")),
-        (copy(task_dir.make("tmp", Ownership::public())?, Access::ALL)?, Path::new("/tmp")),
+        (copy_private(alloc_dir.enter("logs")?)?, Path::new("/alloc/logs")),
+        (copy(task_dir.enter("tmp")?, Access::ALL)?, Path::new("/tmp")),
         (fresh("proc", &[], INERT | Attributes::MOUNT_ATTR_NOEXEC)?, Path::new("/proc")),
         (fresh("tmpfs", &[("mode", "1777")], INERT)?, Path::new("/dev/shm")),
         (
@@ -78,8 +84,6 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     for mask in view.masks.iter().chain([&private]) {
         trees.push((fresh("tmpfs", &[("mode", "0755")], INERT | Attributes::MOUNT_ATTR_RDONLY)?, mask));
     }
-    // As under Nomad's own drivers, `alloc/` can be named from the task's directory.
-    let _ = rustix::fs::symlinkat("../alloc", &task_dir, "alloc");
 
     move_into_link_name_space(empty_ns.as_fd(), Some(LinkNameSpaceType::Mount))
         .context("cannot enter a mount namespace; the agent needs CAP_SYS_CHROOT")?;
@@ -89,6 +93,10 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     for (path, content) in &view.files {
         root.put(path.strip_prefix("/")?, content.as_bytes(), Ownership::public())?;
     }
+    task_pins.mount(&root, TASK_DIR)?;
+    alloc_pins.mount(&root, "/alloc")?;
+    mount_at(&root, &task_tree, Path::new(TASK_DIR))?;
+    link_guard::follow_links_in(&Path::new(TASK_DIR).join("secrets"))?;
     for (tree, target) in &trees {
         mount_at(&root, tree, target)
             .with_context(|| format!("cannot mount at {target:?}; choose another destination"))?;
