@@ -111,6 +111,19 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     )?)
 }
 
+/// Does by mounts what Landlock otherwise adds to a root of the task's own.
+pub(super) fn stand_in_for_landlock() -> Result<()> {
+    // A task that runs as root could otherwise write to /proc/sys.
+    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount_remount("/proc", MountFlags::BIND | MountFlags::RDONLY | inert, "")?;
+    // In a user namespace a task could drop the mounts that pin names. The kernel gives none to a
+    // process whose root is not that of its mount namespace, so we move into a copy of the root.
+    let inner_root = copy(File::open("/")?, Access::ALL)?;
+    attach(&inner_root, File::open("/dev")?)?;
+    rustix::process::fchdir(&inner_root)?;
+    Ok(rustix::process::chroot(".")?)
+}
+
 /// With an empty tmpfs.
 fn replace_root() -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;

@@ -1,27 +1,33 @@
 //! Applying a [`Plan`], in order. The supervisor enters the sandbox once; each process that it
 //! forks then gives up the rest of its powers.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use landlock::RulesetCreated;
 use nix::sched::{CloneFlags, unshare};
+use rustix::fs::{Mode, OFlags};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, LinkNameSpaceType, Uid};
 
 use super::cgroup::Cgroup;
 use super::counter_file::CounterFile;
 use super::isolation::Isolation;
 use super::landlock as rules;
+use super::mount_tree;
 use super::mounts::{self, EmptyMountNs};
 use super::plan::Plan;
 use super::user::User;
+use crate::sys;
 
 pub struct Sandbox {
     pub user: User,
     pub home: PathBuf,
+    isolation: Isolation,
+    /// A `/proc` that we can write to, even where the task's is read-only.
+    proc: OwnedFd,
     work_dir: PathBuf,
     capabilities: CapabilitySet,
     oom_score_adj: i32,
@@ -57,13 +63,27 @@ impl Sandbox {
             unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
             mounts::enter_new_root(&plan.view, empty_ns)?;
         }
+        let mut proc = OwnedFd::from(File::open("/proc")?);
+        let mut uses_landlock = plan.isolation != Isolation::Off;
+        // Any rule of Landlock's first version forbids all renames between directories. That breaks
+        // ordinary programs, so a task that has a root of its own is confined by its mounts alone.
+        if plan.isolation == Isolation::Full && sys::landlock_abi() == Some(1) {
+            proc = mount_tree::copy_one(&proc)?;
+            mounts::stand_in_for_landlock()?;
+            uses_landlock = false;
+        }
         std::env::set_current_dir(&plan.home)?;
 
         // Landlock forbids mounting, so it comes last.
-        let file_rules = (plan.isolation != Isolation::Off)
-            .then(|| rules::scope_self(&plan).and_then(|()| rules::file_rules(&plan)));
+        let mut file_rules = None;
+        if uses_landlock {
+            rules::scope_self(&plan).context("cannot apply Landlock")?;
+            file_rules = Some(rules::file_rules(&plan).context("cannot apply Landlock")?);
+        }
         Ok(Self {
-            file_rules: file_rules.transpose().context("cannot apply Landlock")?,
+            isolation: plan.isolation,
+            proc,
+            file_rules,
             capabilities: CapabilitySet::from_bits_retain(plan.capabilities),
             oom_score_adj: plan.oom_score_adj,
             home: plan.home,
@@ -80,11 +100,11 @@ impl Sandbox {
             entry.write_all(b"0").context("cannot join the task's cgroup")?;
         }
         // The agent's own value, often -1000, is inherited. Only root may go below an inherited one.
-        let adjusted = fs::write("/proc/self/oom_score_adj", self.oom_score_adj.to_string());
+        let adjusted = self.write_proc("self/oom_score_adj", self.oom_score_adj);
         if self.oom_score_adj != 0 {
             adjusted.context("cannot set oom_score_adj")?;
         }
-        if rustix::process::geteuid().is_root() && (self.user.uid != 0 || self.file_rules.is_some()) {
+        if rustix::process::geteuid().is_root() && (self.user.uid != 0 || self.isolation != Isolation::Off) {
             self.become_user().with_context(|| format!("cannot become user {}", self.user.name))?;
         }
         self.file_rules.as_ref().map_or(Ok(()), rules::enforce)
@@ -98,6 +118,11 @@ impl Sandbox {
                 self.work_dir
             )
         })
+    }
+
+    fn write_proc(&self, path: &str, value: i32) -> io::Result<()> {
+        let file = rustix::fs::openat(&self.proc, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        File::from(file).write_all(value.to_string().as_bytes())
     }
 
     fn become_user(&self) -> Result<()> {
