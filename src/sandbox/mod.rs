@@ -15,6 +15,7 @@ mod mounts;
 mod plan;
 mod recipe;
 mod request;
+mod shm;
 mod user;
 mod view;
 

@@ -15,7 +15,8 @@ use rustix::mount::{
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::link_guard::{self, Pins};
-use super::mount_tree::{attach, copy, copy_private, fresh, is_dir};
+use super::mount_tree::{attach, copy, copy_one, copy_private, fresh, is_dir};
+use super::shm::ShmDir;
 use super::view::{TASK_DIR, View};
 use crate::config::Access;
 use crate::dir::{Dir, Ownership, is_missing};
@@ -50,7 +51,7 @@ impl EmptyMountNs {
 }
 
 /// The caller has a PID namespace of its own.
-pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<()> {
+pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<ShmDir> {
     // This changes a mount of the host's, so it must precede any change of namespace.
     link_guard::guard_secrets(&Dir::open(&view.task_dir)?).context("cannot guard secrets/ against links")?;
     if view.has_extra_grants {
@@ -68,7 +69,6 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
         (copy_private(alloc_dir.enter("logs")?)?, Path::new("/alloc/logs")),
         (copy(task_dir.enter("tmp")?, Access::ALL)?, Path::new("/tmp")),
         (fresh("proc", &[], INERT | Attributes::MOUNT_ATTR_NOEXEC)?, Path::new("/proc")),
-        (fresh("tmpfs", &[("mode", "1777")], INERT)?, Path::new("/dev/shm")),
         (
             fresh("devpts", &[("ptmxmode", "0666"), ("mode", "0600")], Attributes::MOUNT_ATTR_NOSUID)?,
             Path::new("/dev/pts"),
@@ -97,6 +97,9 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     alloc_pins.mount(&root, "/alloc")?;
     mount_at(&root, &task_tree, Path::new(TASK_DIR))?;
     link_guard::follow_links_in(&Path::new(TASK_DIR).join("secrets"))?;
+    let shm = fresh("tmpfs", &[("mode", "1777")], INERT)?;
+    mount_at(&root, &shm, Path::new("/dev/shm"))?;
+    let shm_dir = ShmDir(copy_one(&shm)?);
     for (tree, target) in &trees {
         mount_at(&root, tree, target)
             .with_context(|| format!("cannot mount at {target:?}; choose another destination"))?;
@@ -104,11 +107,8 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     for (link, target) in LINKS {
         symlink(target, link).with_context(|| format!("cannot make {link}; mount nothing over it"))?;
     }
-    Ok(mount_remount(
-        "/",
-        MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV,
-        "",
-    )?)
+    mount_remount("/", MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, "")?;
+    Ok(shm_dir)
 }
 
 /// Does by mounts what Landlock otherwise adds to a root of the task's own.

@@ -19,6 +19,7 @@ use super::landlock as rules;
 use super::mount_tree;
 use super::mounts::{self, EmptyMountNs};
 use super::plan::Plan;
+use super::shm::ShmDir;
 use super::user::User;
 use crate::sys;
 
@@ -28,6 +29,8 @@ pub struct Sandbox {
     isolation: Isolation,
     /// A `/proc` that we can write to, even where the task's is read-only.
     proc: OwnedFd,
+    /// `None` unless the task has a root and an IPC namespace of its own.
+    shm_dir: Option<ShmDir>,
     work_dir: PathBuf,
     capabilities: CapabilitySet,
     oom_score_adj: i32,
@@ -59,9 +62,10 @@ impl Sandbox {
             join_network(network)
                 .with_context(|| format!("cannot join the group's network at {network:?}"))?;
         }
+        let mut shm_dir = None;
         if plan.isolation == Isolation::Full {
             unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
-            mounts::enter_new_root(&plan.view, empty_ns)?;
+            shm_dir = Some(mounts::enter_new_root(&plan.view, empty_ns)?);
         }
         let mut proc = OwnedFd::from(File::open("/proc")?);
         let mut uses_landlock = plan.isolation != Isolation::Off;
@@ -83,6 +87,7 @@ impl Sandbox {
         Ok(Self {
             isolation: plan.isolation,
             proc,
+            shm_dir,
             file_rules,
             capabilities: CapabilitySet::from_bits_retain(plan.capabilities),
             oom_score_adj: plan.oom_score_adj,
@@ -92,6 +97,17 @@ impl Sandbox {
             cgroup_entries,
             oom_counter,
         })
+    }
+
+    /// Between two runs of the process, drops what a restart by Nomad would drop with the whole sandbox:
+    /// `/dev/shm`, System V objects and POSIX message queues. They count against the task's memory.
+    pub fn reset(&self) -> Result<()> {
+        let Some(shm_dir) = &self.shm_dir else { return Ok(()) };
+        shm_dir.clear()?;
+        // The kernel frees an abandoned IPC namespace some time later, when the new process may already
+        // need the memory. This setting frees the shared segments now.
+        let _ = self.write_proc("sys/kernel/shm_rmid_forced", 1);
+        unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")
     }
 
     /// In a forked child, before it closes the supervisor's descriptors.

@@ -159,6 +159,7 @@ impl Supervisor {
                 return Ok(Some(exit.clone()));
             }
             MainProcess::Ended(_) => {
+                self.spawner.sandbox.reset().context("restart for a new Consul token")?;
                 self.start().context("restart for a new Consul token")?;
                 self.answer(Awaits::Restart, &Reply::Done);
             }
