@@ -8,9 +8,9 @@ use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -18,11 +18,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
 use super::protocol::Variables;
+use super::readiness::wait_readable;
 use crate::sandbox::Sandbox;
 use crate::sys::{self, SingleThreaded};
 
 /// A task can stop a child of its own user before it has run its command.
-const START_TIMEOUT_MS: u16 = 10_000;
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Spawner {
     pub single_threaded: SingleThreaded,
@@ -45,7 +46,7 @@ impl Spawner {
             })
         };
         drop(report);
-        if poll(&mut [PollFd::new(outcome.as_fd(), PollFlags::POLLIN)], START_TIMEOUT_MS)? == 0 {
+        if wait_readable(&[outcome.as_fd()], Some(START_TIMEOUT)) == [false] {
             kill_process(child, Signal::KILL)?;
             bail!("{command:?} did not start within 10 s; look for a hung file system");
         }

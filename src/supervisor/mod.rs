@@ -3,13 +3,15 @@
 //! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input.
 //! As standard output it inherits the socket on which it answers [`Request`]s, and as standard error
 //! the [`EmptyMountNs`] namespace. In a sandbox it is the first process of the task's PID namespace, so nothing
-//! of the task can survive it. Its last act is to record the [`Exit`].
+//! of the task can survive it. Its last act is to record the [`Exit`], or else to tell it to a watcher.
 
 mod child;
 mod collector;
 mod descendants;
+mod exit_report;
 mod logs;
 mod protocol;
+mod readiness;
 mod rotation;
 mod serve;
 mod stop_state;
@@ -31,8 +33,8 @@ pub use protocol::{
     socket,
 };
 
+use self::exit_report::ExitFile;
 use crate::sandbox::{EmptyMountNs, Sandbox};
-use crate::state::Records;
 use crate::sys::SingleThreaded;
 
 /// The first argument of a supervisor.
@@ -63,17 +65,19 @@ pub fn run() -> Result<()> {
     let single_threaded = SingleThreaded::claim()?;
     SigSet::all().thread_block()?;
     let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
-    let records = Records::open(&launch.run_dir)?;
+    let exit_file = ExitFile::open(&launch.run_dir)?;
     let listener = io::stdout().as_fd().try_clone_to_owned()?;
     let empty_ns = EmptyMountNs(io::stderr().as_fd().try_clone_to_owned()?);
 
-    let exit = match detach(single_threaded, &launch) {
+    match detach(single_threaded, &launch) {
+        Ok(true) => {}
         Ok(false) => return Ok(()),
-        Ok(true) => serve::until_exit(single_threaded, launch, empty_ns, &listener),
-        Err(error) => Err(error),
-    };
+        // The plugin may be waiting for this very process to end, so it cannot stay to try again.
+        Err(error) => return exit_file.write(&Exit::Failed(format!("{error:#}"))),
+    }
+    let (exit, connections) = serve::until_exit(single_threaded, launch, empty_ns, &listener);
     // The socket closes after this, which is how the plugin knows to look.
-    records.write(EXIT_FILE, &exit.unwrap_or_else(|error| Exit::Failed(format!("{error:#}"))))
+    exit_report::deliver(&exit, &exit_file, &listener, connections)
 }
 
 /// Forks, and returns whether this is the process that goes on.

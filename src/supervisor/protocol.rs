@@ -51,11 +51,13 @@ pub struct Logs {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Answered while the task runs, and again at its exit. The connection closes when the exit has been recorded.
+    /// Answered with `Done` while the task runs, and with `Exited` at its exit. A supervisor that could
+    /// not record the exit answers with `Exited` alone.
     Watch,
     Signal(Signal),
     Stop(KillPolicy),
-    /// Does nothing if the task already knows the token with this accessor.
+    /// If the task already knows the token with this accessor, it does nothing and is answered with
+    /// `Done`, unless a restart is still under way.
     Notify {
         accessor: String,
         notice: Notice,
@@ -93,6 +95,14 @@ pub enum Reply {
     Exited(Exit),
     Usage(Usage),
     Refused(String),
+    /// To a [`Notice::Restart`], once the new process runs. Release 0.1 answers `Done`.
+    Restarted {
+        /// The old process had to be killed at its timeout.
+        was_killed: bool,
+    },
+    /// To a [`Request::Notify`]: the process has ended or is being stopped, so it got no notice, or its
+    /// restart will not be finished. Release 0.1 answers `Done`, or closes the connection.
+    NotRunning,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SIGCHLD, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::net::{SocketFlags, accept_with};
@@ -13,8 +12,10 @@ use rustix::process::{Pid, WaitOptions, WaitStatus, kill_process, wait};
 
 use super::child::Spawner;
 use super::descendants;
+use super::exit_report::Connections;
 use super::logs::LogStream;
 use super::protocol::{Exit, KillPolicy, Launch, Notice, Reply, Request, Variables, receive, send};
+use super::readiness::wait_readable;
 use super::stop_state::{Goal, StopState};
 use crate::config::Signal;
 use crate::sandbox::{EmptyMountNs, Sandbox};
@@ -29,6 +30,7 @@ struct Supervisor {
     argv: Vec<String>,
     accessor: Option<String>,
     null: File,
+    child_ended: SignalFd,
     logs: [LogStream; 2],
     main: MainProcess,
     stop_state: StopState,
@@ -47,6 +49,13 @@ enum MainProcess {
 struct Client {
     socket: OwnedFd,
     awaits: Awaits,
+    is_readable: bool,
+}
+
+/// What becomes of a connection after its request.
+enum Next {
+    Reply(Reply),
+    Wait(Awaits),
 }
 
 #[derive(PartialEq)]
@@ -57,199 +66,253 @@ enum Awaits {
     ExitOf(Pid),
 }
 
+/// Runs the task until nothing of it is left.
 pub fn until_exit(
     single_threaded: SingleThreaded,
     launch: Launch,
     empty_ns: EmptyMountNs,
     listener: &OwnedFd,
-) -> Result<Exit> {
-    let Launch { argv, env, accessor, logs, plan, .. } = launch;
-    let child_ended =
-        SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let logs = [LogStream::open(&logs, "stdout")?, LogStream::open(&logs, "stderr")?];
-    let null = File::open("/dev/null")?;
-    let spawner = Spawner { single_threaded, env, sandbox: Sandbox::enter(plan, empty_ns)? };
-    logs.iter().filter(|log| !log.is_disabled()).try_for_each(|log| spawner.chown_to_task(log.task_end()))?;
-
-    let main = MainProcess::Ended(Exit::Failed("not started".into()));
-    let mut supervisor = Supervisor {
-        spawner,
-        argv,
-        accessor,
-        null,
-        logs,
-        main,
-        stop_state: StopState::default(),
-        clients: Vec::new(),
+) -> (Exit, Connections) {
+    let failed = |error: anyhow::Error| Exit::Failed(format!("{error:#}"));
+    let mut supervisor = match Supervisor::new(single_threaded, launch, empty_ns) {
+        Ok(supervisor) => supervisor,
+        Err(error) => return (failed(error), Connections::default()),
     };
-    let exit = supervisor.start().and_then(|()| supervisor.serve(listener, &child_ended));
-    supervisor.logs.into_iter().for_each(LogStream::finish);
-    // On a full disk, this is all that they will get.
-    for client in supervisor.clients.iter().filter(|client| client.awaits == Awaits::TaskExit) {
-        exit.iter().for_each(|exit| _ = send(&client.socket, &Reply::Exited(exit.clone()), &[]));
-    }
-    // They must see their connections close only when the exit is on record.
-    std::mem::forget(supervisor.clients);
-    exit
+    let exit = supervisor.serve(listener).unwrap_or_else(failed);
+    (exit, supervisor.finish())
 }
 
 impl Supervisor {
-    fn start(&mut self) -> Result<()> {
-        let oom_kills_before = self.spawner.sandbox.oom_kills();
-        let stdio = [self.null.as_fd(), self.logs[0].task_end(), self.logs[1].task_end()];
-        let pid = self.spawner.spawn(&self.argv, &Variables::new(), stdio)?;
-        (self.main, self.stop_state) = (MainProcess::Running { pid, oom_kills_before }, StopState::default());
-        Ok(())
+    fn new(single_threaded: SingleThreaded, launch: Launch, empty_ns: EmptyMountNs) -> Result<Self> {
+        let Launch { argv, env, accessor, logs, plan, .. } = launch;
+        let child_ended =
+            SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let logs = [LogStream::open(&logs, "stdout")?, LogStream::open(&logs, "stderr")?];
+        let null = File::open("/dev/null")?;
+        let spawner = Spawner { single_threaded, env, sandbox: Sandbox::enter(plan, empty_ns)? };
+        for log in &logs {
+            if !log.is_disabled() {
+                spawner.chown_to_task(log.task_end())?;
+            }
+        }
+        Ok(Self {
+            spawner,
+            argv,
+            accessor,
+            null,
+            child_ended,
+            logs,
+            main: MainProcess::Ended(Exit::Failed("not started".into())),
+            stop_state: StopState::default(),
+            clients: Vec::new(),
+        })
     }
 
-    fn serve(&mut self, listener: &OwnedFd, child_ended: &SignalFd) -> Result<Exit> {
+    fn serve(&mut self, listener: &OwnedFd) -> Result<Exit> {
+        self.start()?;
         loop {
-            let sources = [listener.as_fd(), child_ended.as_fd()].into_iter();
-            let sources = sources.chain(self.clients.iter().map(|client| client.socket.as_fd()));
-            let sources = sources.chain(self.logs.iter().filter_map(LogStream::source));
-            let mut polled: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            let mut sources = vec![listener.as_fd(), self.child_ended.as_fd()];
+            sources.extend(self.clients.iter().map(|client| client.socket.as_fd()));
+            sources.extend(self.logs.iter().filter_map(LogStream::source));
             let timeout = match self.main {
                 MainProcess::Running { .. } => self.stop_state.kill_at.map(|due| due.since(Moment::now())),
                 MainProcess::Ended(_) => Some(SWEEP_INTERVAL),
             };
-            let _ = poll(
-                &mut polled,
-                timeout.map_or(PollTimeout::NONE, |wait| wait.try_into().unwrap_or(PollTimeout::MAX)),
-            );
-            let ready: Vec<bool> = polled.iter().map(|fd| fd.any() == Some(true)).collect();
-            let (has_caller, has_zombie) = (ready[0], ready[1]);
+            let ready = wait_readable(&sources, timeout);
+            let has_caller = ready[0];
+            let has_zombie = ready[1];
             let (clients_ready, logs_ready) = ready[2..].split_at(self.clients.len());
-
-            for (log, _) in self.logs.iter_mut().zip(logs_ready).filter(|(_, is_ready)| **is_ready) {
-                log.collect();
+            for (client, is_ready) in self.clients.iter_mut().zip(clients_ready) {
+                client.is_readable = *is_ready;
             }
-            for (client, is_ready) in std::mem::take(&mut self.clients).into_iter().zip(clients_ready) {
-                let kept = if *is_ready { self.read_request(client) } else { Some(client) };
-                self.clients.extend(kept);
+
+            for (log, is_ready) in self.logs.iter_mut().zip(logs_ready) {
+                if *is_ready {
+                    log.collect();
+                }
+            }
+            // Reaping precedes requests, or a restart would hide the exit of a process that has just ended.
+            if (has_zombie || !self.is_running())
+                && let Some(exit) = self.reap()?
+            {
+                return Ok(exit);
+            }
+            while let Some(index) = self.clients.iter().position(|client| client.is_readable) {
+                let client = self.clients.remove(index);
+                self.read_request(client);
             }
             if has_caller
                 && let Ok(socket) = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
             {
-                self.clients.push(Client { socket, awaits: Awaits::Request });
+                self.keep(socket, Awaits::Request);
             }
-            if let Some(signal) = self.stop_state.escalate(Moment::now()) {
+            if self.is_running()
+                && let Some(signal) = self.stop_state.escalate(Moment::now())
+            {
                 self.signal(signal);
             }
-            if has_zombie || matches!(self.main, MainProcess::Ended(_)) {
-                let _ = child_ended.read_signal();
-                if let Some(exit) = self.reap()? {
-                    return Ok(exit);
-                }
+        }
+    }
+
+    fn finish(mut self) -> Connections {
+        // Only a restart that failed leaves any.
+        self.answer(Awaits::Restart, &Reply::NotRunning);
+        for log in self.logs {
+            log.finish();
+        }
+        let mut connections = Connections::default();
+        for client in self.clients {
+            match client.awaits {
+                Awaits::TaskExit => connections.watchers.push(client.socket),
+                Awaits::Request => connections.unread.push(client.socket),
+                Awaits::Restart | Awaits::ExitOf(_) => {}
             }
         }
+        connections
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.main, MainProcess::Running { .. })
+    }
+
+    /// Whether the process has ended by itself or is being stopped, and so will not be restarted by us.
+    fn is_ending(&self) -> bool {
+        match self.stop_state.goal {
+            Goal::Run => !self.is_running(),
+            Goal::Restart => false,
+            Goal::Stop => true,
+        }
+    }
+
+    fn start(&mut self) -> Result<()> {
+        let oom_kills_before = self.spawner.sandbox.oom_kills();
+        let stdio = [self.null.as_fd(), self.logs[0].task_end(), self.logs[1].task_end()];
+        let pid = self.spawner.spawn(&self.argv, &Variables::new(), stdio)?;
+        self.main = MainProcess::Running { pid, oom_kills_before };
+        self.stop_state = StopState::default();
+        Ok(())
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        let was_killed = self.stop_state.was_killed;
+        self.spawner.sandbox.reset()?;
+        self.start()?;
+        self.answer(Awaits::Restart, &Reply::Restarted { was_killed });
+        Ok(())
     }
 
     /// The only place that waits for a child. Returns the task's exit once nothing of it is left.
     fn reap(&mut self) -> Result<Option<Exit>> {
+        let _ = self.child_ended.read_signal();
         let has_children = loop {
             match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => self.ended(pid, status),
-                other => break other.is_ok(),
+                Ok(Some((pid, status))) => self.on_child_exit(pid, status),
+                Ok(None) => break true,
+                Err(_) => break false,
             }
         };
-        match &self.main {
-            MainProcess::Running { .. } => {}
-            MainProcess::Ended(_) if has_children => descendants::kill_all(),
-            MainProcess::Ended(exit) if self.stop_state.goal != Goal::Restart => {
-                return Ok(Some(exit.clone()));
-            }
-            MainProcess::Ended(_) => {
-                self.spawner.sandbox.reset().context("restart for a new Consul token")?;
-                self.start().context("restart for a new Consul token")?;
-                self.answer(Awaits::Restart, &Reply::Done);
-            }
+        let MainProcess::Ended(exit) = &self.main else { return Ok(None) };
+        if has_children {
+            descendants::kill_all();
+        } else if self.stop_state.goal == Goal::Restart {
+            self.restart().context("restart for a new Consul token")?;
+        } else {
+            return Ok(Some(exit.clone()));
         }
         Ok(None)
     }
 
-    fn ended(&mut self, pid: Pid, status: WaitStatus) {
-        let exit = |oom_killed| match status.exit_status() {
-            Some(code) => Exit::Code { code, oom_killed: oom_killed && code != 0 },
-            None => Exit::Signal { signal: status.terminating_signal().unwrap_or_default(), oom_killed },
-        };
-        match self.main {
-            MainProcess::Running { pid: main, oom_kills_before } if main == pid => {
-                self.main = MainProcess::Ended(exit(
-                    self.stop_state.goal == Goal::Run && self.spawner.sandbox.oom_kills() > oom_kills_before,
-                ));
-            }
-            _ if self.clients.iter().any(|client| client.awaits == Awaits::ExitOf(pid)) => {
-                self.answer(Awaits::ExitOf(pid), &Reply::Exited(exit(false)));
-                descendants::kill_session(pid);
-            }
-            _ => {}
+    fn on_child_exit(&mut self, pid: Pid, status: WaitStatus) {
+        if let MainProcess::Running { pid: main, oom_kills_before } = self.main
+            && main == pid
+        {
+            let ended_unasked = self.stop_state.goal == Goal::Run;
+            let oom_killed = ended_unasked && self.spawner.sandbox.oom_kills() > oom_kills_before;
+            self.main = MainProcess::Ended(exit_of(status, oom_killed));
+        } else if self.clients.iter().any(|client| client.awaits == Awaits::ExitOf(pid)) {
+            self.answer(Awaits::ExitOf(pid), &Reply::Exited(exit_of(status, false)));
+            descendants::kill_session(pid);
         }
     }
 
+    fn keep(&mut self, socket: OwnedFd, awaits: Awaits) {
+        self.clients.push(Client { socket, awaits, is_readable: false });
+    }
+
+    /// Answers all clients that await this, and closes their connections.
     fn answer(&mut self, awaited: Awaits, reply: &Reply) {
         for client in self.clients.extract_if(.., |client| client.awaits == awaited) {
             let _ = send(client.socket, reply, &[]);
         }
     }
 
-    /// Reads from a client, and returns it if it has more to hear.
-    fn read_request(&mut self, Client { socket, awaits }: Client) -> Option<Client> {
-        if awaits != Awaits::Request {
-            // After its request a client can only hang up.
-            if let Awaits::ExitOf(command) = awaits {
-                descendants::kill_session(command);
-            }
-            return None;
+    fn read_request(&mut self, Client { socket, awaits, .. }: Client) {
+        // After its request a client can only hang up.
+        match awaits {
+            Awaits::Request => {}
+            Awaits::ExitOf(command) => return descendants::kill_session(command),
+            Awaits::TaskExit | Awaits::Restart => return,
         }
-        let handled = receive(&socket)
-            .transpose()?
-            .map_err(Into::into)
-            .and_then(|(request, _)| self.handle(request, &socket));
+        let handled = match receive(&socket) {
+            Ok(Some((request, _))) => self.handle(request, &socket),
+            Ok(None) => return,
+            Err(error) => Err(error.into()),
+        };
         match handled {
-            Ok(awaits) => awaits.map(|awaits| Client { socket, awaits }),
-            Err(error) => send(socket, &Reply::Refused(format!("{error:#}")), &[]).ok().and(None),
+            Ok(Next::Wait(awaits)) => self.keep(socket, awaits),
+            Ok(Next::Reply(reply)) => _ = send(socket, &reply, &[]),
+            Err(error) => _ = send(socket, &Reply::Refused(format!("{error:#}")), &[]),
         }
     }
 
-    fn handle(&mut self, request: Request, client: &OwnedFd) -> Result<Option<Awaits>> {
-        let reply = |reply| _ = send(client, &reply, &[]);
+    fn handle(&mut self, request: Request, client: &OwnedFd) -> Result<Next> {
         match request {
             Request::Watch => {
-                reply(Reply::Done);
-                return Ok(Some(Awaits::TaskExit));
+                let _ = send(client, &Reply::Done, &[]);
+                Ok(Next::Wait(Awaits::TaskExit))
             }
-            Request::Signal(signal) => self.signal(signal),
-            Request::Stop(policy) => self.request_end(Goal::Stop, policy),
-            Request::Notify { accessor, notice, variables } => {
-                self.spawner.env.extend(variables);
-                if self.accessor.replace(accessor.clone()) != Some(accessor) {
-                    match notice {
-                        Notice::Signal(signal) => self.signal(signal),
-                        Notice::Restart(policy) => self.request_end(Goal::Restart, policy),
-                    }
-                }
-                if self.stop_state.goal == Goal::Restart {
-                    return Ok(Some(Awaits::Restart));
-                }
+            Request::Signal(signal) => {
+                self.signal(signal);
+                Ok(Next::Reply(Reply::Done))
             }
+            Request::Stop(policy) => {
+                self.request_end(Goal::Stop, policy);
+                self.answer(Awaits::Restart, &Reply::NotRunning);
+                Ok(Next::Reply(Reply::Done))
+            }
+            Request::Notify { accessor, notice, variables } => Ok(self.notify(accessor, notice, variables)),
             Request::Exec { argv, tty, variables } => {
                 let (command, ends) = self.spawner.spawn_attached(&argv, &variables, tty)?;
-                let _ = send(client, &Reply::Done, &ends.iter().map(AsFd::as_fd).collect::<Vec<_>>());
-                return Ok(Some(Awaits::ExitOf(command)));
+                let ends: Vec<_> = ends.iter().map(AsFd::as_fd).collect();
+                let _ = send(client, &Reply::Done, &ends);
+                Ok(Next::Wait(Awaits::ExitOf(command)))
             }
-            Request::Usage => {
-                reply(Reply::Usage(descendants::usage()));
-                return Ok(None);
+            Request::Usage => Ok(Next::Reply(Reply::Usage(descendants::usage()))),
+        }
+    }
+
+    fn notify(&mut self, accessor: String, notice: Notice, variables: Variables) -> Next {
+        // A process that has ended by itself is Nomad's to restart, and its exit must be reported.
+        if self.is_ending() {
+            return Next::Reply(Reply::NotRunning);
+        }
+        self.spawner.env.extend(variables);
+        let is_new_token = self.accessor.as_ref() != Some(&accessor);
+        self.accessor = Some(accessor);
+        if is_new_token {
+            match notice {
+                Notice::Signal(signal) => self.signal(signal),
+                Notice::Restart(policy) => self.request_end(Goal::Restart, policy),
             }
         }
-        reply(Reply::Done);
-        Ok(None)
+        if matches!(notice, Notice::Restart(_)) && self.stop_state.goal == Goal::Restart {
+            return Next::Wait(Awaits::Restart);
+        }
+        Next::Reply(Reply::Done)
     }
 
     fn request_end(&mut self, goal: Goal, policy: KillPolicy) {
-        // A process that has ended by itself is Nomad's to restart, and its exit must be reported.
-        let is_over = matches!(self.main, MainProcess::Ended(_)) && self.stop_state.goal == Goal::Run;
-        if !is_over && let Some(signal) = self.stop_state.request(goal, policy, Moment::now()) {
+        if let Some(signal) = self.stop_state.request(goal, policy, Moment::now()) {
             self.signal(signal);
         }
     }
@@ -261,5 +324,12 @@ impl Supervisor {
         {
             let _ = kill_process(pid, signal);
         }
+    }
+}
+
+fn exit_of(status: WaitStatus, oom_killed: bool) -> Exit {
+    match status.exit_status() {
+        Some(code) => Exit::Code { code, oom_killed: oom_killed && code != 0 },
+        None => Exit::Signal { signal: status.terminating_signal().unwrap_or_default(), oom_killed },
     }
 }

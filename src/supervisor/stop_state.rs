@@ -17,6 +17,8 @@ pub enum Goal {
 pub struct StopState {
     pub goal: Goal,
     pub kill_at: Option<Moment>,
+    /// The process was still running at its timeout.
+    pub was_killed: bool,
 }
 
 impl StopState {
@@ -47,6 +49,7 @@ impl StopState {
             return None;
         }
         self.kill_at = None;
+        self.was_killed = true;
         Some(Signal::KILL)
     }
 }
