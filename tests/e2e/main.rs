@@ -18,3 +18,4 @@ mod sandbox;
 mod services;
 mod soak;
 mod tokens;
+mod watches;
