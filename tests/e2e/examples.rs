@@ -29,11 +29,12 @@ fn examples(first_word: &str) -> Vec<String> {
     let mut all = Vec::new();
     for file in files.lines() {
         let text = fs::read_to_string(file).unwrap().replace("busybox:1.37", "busybox:keeper");
-        match file.ends_with(".md") {
-            true => all.extend(
-                text.split("```hcl\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()),
-            ),
-            false => all.push(text),
+        if file.ends_with(".md") {
+            for rest in text.split("```hcl\n").skip(1) {
+                all.push(rest.split("```").next().unwrap().to_owned());
+            }
+        } else {
+            all.push(text);
         }
     }
     let kind = |hcl: &str| {
@@ -48,8 +49,13 @@ fn examples(first_word: &str) -> Vec<String> {
 
 e2e!(every_example_is_valid, v1_11_3);
 fn every_example_is_valid(setup: Setup) {
-    shell("mkdir /run/bin && ln -s $CONSUL_BIN /run/bin/consul");
+    // The examples name two programs that are not installed, so a script stands in for each.
+    shell(
+        "mkdir /run/bin && cd /run/bin && ln -s $CONSUL_BIN consul
+        printf '#!/bin/sh\\nexec sleep 999\\n' | tee web > envoy && chmod 755 web envoy",
+    );
     let cluster = setup
+        .plugin("unveil_paths = [\"rx:/run/bin\"]")
         .file("nomad.env", &format!("PATH=/run/bin:{}", std::env::var("PATH").unwrap()))
         .start_with_docker();
     cluster.consul.bind("nomad-workloads", "${value.nomad_job_id}", "");
@@ -60,17 +66,24 @@ fn every_example_is_valid(setup: Setup) {
     );
     assert!(jobs.len() >= 6);
     for hcl in jobs {
+        let hcl = hcl.replace("/usr/local/bin/", "/run/bin/");
         fs::write("/run/example.hcl", &hcl).unwrap();
         let (is_sound, findings) = cluster.keeper(&["doctor", "/run/example.hcl"]);
         assert!(is_sound, "{hcl}{findings}");
-        // Nomad checks a driver's options only as it starts the task. The programs of some are not installed.
+        // Nomad checks a driver's options only as it starts the task.
         let id = cluster.submit(&hcl);
         let alloc = cluster.allocs(&id, 1).remove(0);
-        let states = || cluster.nomad("GET", &format!("allocation/{}", alloc.id), Json::Null);
-        watch(states, |alloc| {
-            alloc["ClientStatus"] == "running" && !alloc["TaskStates"].to_string().contains("pending")
-                || alloc.to_string().contains("cannot run")
-        });
+        let placed = cluster.nomad("GET", &format!("allocation/{}", alloc.id), Json::Null);
+        let tasks: Vec<_> = items(&placed["Job"]["TaskGroups"][0]["Tasks"]).collect();
+        assert!(!tasks.is_empty(), "{placed}");
+        for task in tasks {
+            let name = string(&task["Name"]);
+            let state = alloc.await_state(&name, "running");
+            assert_eq!(state["Restarts"], 0, "{hcl}{state:#}");
+            if items(&task["Identities"]).any(|identity| identity["Name"] == "consul") {
+                assert_eq!(cluster.consul.owner(&alloc.token(&name)), name, "{hcl}");
+            }
+        }
         cluster.stop_job(&id);
     }
     for stanza in examples("plugin") {
