@@ -1,8 +1,39 @@
 //! Limits, statistics and clean-up, on this machine's cgroups and on version 2 in a virtual machine.
 
+use std::fs;
 use std::process::Command;
 
 use crate::support::*;
+
+const SOFT_LIMIT: &str = "memory.soft_limit_in_bytes";
+
+/// `None` if this kernel has no such file.
+fn cgroup_file(alloc: &Alloc, name: &str) -> Option<String> {
+    // Other tasks' cgroups may vanish during the search.
+    let found =
+        shell(&format!("find /sys/fs/cgroup -path '*{}*' -name {name} 2>/dev/null || true", alloc.id));
+    found.lines().next().map(Into::into)
+}
+
+fn setting(alloc: &Alloc, name: &str) -> u64 {
+    fs::read_to_string(cgroup_file(alloc, name).expect(name)).unwrap().trim().parse().unwrap()
+}
+
+e2e!(a_task_starts_where_the_kernel_refuses_a_soft_limit);
+fn a_task_starts_where_the_kernel_refuses_a_soft_limit(setup: Setup) {
+    let cluster = setup.driver_logs().empty();
+    cluster.start("nomad");
+    let task = Task::script("t", "echo up; exec sleep 999").anonymous();
+    let alloc = cluster.run("soft", &[task.with("resources {\nmemory = 10\nmemory_max = 100\n}")]);
+    alloc.await_state("t", "running");
+    alloc.await_lines("t", 1);
+    // Nomad keeps the cgroup for the next run. Where there is no such file, the kernel needs no help.
+    if let Some(file) = cgroup_file(&alloc, SOFT_LIMIT) {
+        shell(&format!("mount --bind /dev/full {file}"));
+    }
+    cluster.nomad("POST", &format!("client/allocation/{}/restart", alloc.id), json!({}));
+    alloc.await_lines("t", 2);
+}
 
 e2e!(limits_hold);
 fn limits_hold(setup: Setup) {
@@ -23,10 +54,12 @@ fn limits_hold(setup: Setup) {
             "cpu = 500\nmemory = 10\nmemory_max = 100",
         ),
         task("grep Cpus_allowed_list /proc/self/status; exec sleep 999", "cores = 1"),
+        task("echo up; exec sleep 999", "cpu = 2000\nmemory = 512\nsecrets = 4"),
     ];
     let groups =
         Vec::from_iter(tasks.into_iter().enumerate().map(|(n, task)| group(&format!("g{n}"), "", &[task])));
-    let [greedy, killed, busy, pinned] = &cluster.allocs(&cluster.submit(&job("limits", &groups)), 4)[..]
+    let [greedy, killed, busy, pinned, with_secrets] =
+        &cluster.allocs(&cluster.submit(&job("limits", &groups)), 5)[..]
     else {
         panic!()
     };
@@ -40,19 +73,24 @@ fn limits_hold(setup: Setup) {
 
     busy.await_lines("t", 1);
     let version = watch(|| cluster.attribute("cgroups"), |version| !version.is_empty());
-    let files = match &*version {
-        "v1" => [
-            ("memory.limit_in_bytes", 100 << 20),
-            ("memory.soft_limit_in_bytes", 10 << 20),
-            ("cpu.shares", 500),
-        ],
-        _ => [("memory.max", 100 << 20), ("memory.low", 10 << 20), ("cpu.weight", 19)],
-    };
-    for (file, value) in files {
-        assert_eq!(
-            shell(&format!("cat $(find /sys/fs/cgroup -path '*{}*' -name {file})", busy.id)),
-            value.to_string()
-        );
+    with_secrets.await_lines("t", 1);
+    if version == "v1" {
+        assert_eq!(setting(busy, "memory.limit_in_bytes"), 100 << 20);
+        assert_eq!(setting(busy, "cpu.shares"), 500);
+        assert_eq!(setting(with_secrets, "memory.limit_in_bytes"), 512 << 20);
+        if let Some(file) = cgroup_file(busy, SOFT_LIMIT) {
+            let soft_limit = setting(busy, SOFT_LIMIT);
+            // Newer kernels refuse a write to this file, or take it and ignore it.
+            let _ = fs::write(file, (20 << 20).to_string());
+            if setting(busy, SOFT_LIMIT) == 20 << 20 {
+                assert_eq!(soft_limit, 10 << 20);
+            }
+        }
+    } else {
+        assert_eq!([busy, with_secrets].map(|alloc| setting(alloc, "cpu.weight")), [58, 170]);
+        assert_eq!(setting(busy, "memory.max"), 100 << 20);
+        assert_eq!(setting(busy, "memory.low"), 10 << 20);
+        assert_eq!(setting(with_secrets, "memory.max"), 512 << 20);
     }
     let stats = || {
         cluster
@@ -75,14 +113,16 @@ fn limits_hold(setup: Setup) {
 /// Boots a kernel whose only work is the test above.
 #[test]
 fn limits_hold_on_cgroup_v2() {
-    let (scratch, nomad, tests) =
-        (tempfile::tempdir().unwrap(), peer(&["nomad"]), std::env::current_exe().unwrap());
+    let scratch = tempfile::tempdir().unwrap();
+    let nomad = peer(&["nomad"]);
+    let keeper = std::env::var("KEEPER_TEST_BIN").unwrap_or(KEEPER.into());
+    let tests = std::env::current_exe().unwrap();
     let test = format!(
-        "{INSIDE}=1 KEEPER_BIN={KEEPER} NOMAD_BIN={nomad} CONSUL_BIN=/none/consul {} limits::limits_hold::default --exact --nocapture",
+        "{INSIDE}=1 KEEPER_BIN={keeper} NOMAD_BIN={nomad} CONSUL_BIN=/none/consul {} limits::limits_hold::default --exact --nocapture",
         tests.display()
     );
     let mut boot = Command::new(project("scripts/virtual-machine"));
-    boot.arg(scratch.path()).arg(test).args([KEEPER, &nomad, &project("scripts/cluster")]).arg(tests);
+    boot.arg(scratch.path()).arg(test).args([&keeper, &nomad, &project("scripts/cluster")]).arg(tests);
     let console = run(boot.args(["bash", "curl", "ip", "jq", "realpath", "ss"]));
     assert_says(&console, "the limits hold on cgroup v2");
     assert_says(&console, "1 passed");

@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use crate::links::possible_swaps;
 use crate::support::*;
 
 e2e!(a_task_reaches_nothing_of_anothers, v1_7_7, v1_11_3);
@@ -95,7 +96,13 @@ fn planted_files_reach_nothing_and_block_nobody(setup: Setup) {
     for (alloc, (path, how)) in allocs.iter().zip(&cases) {
         alloc.await_state("t", "running");
         let old = alloc.token("t");
-        assert_eq!(alloc.sh("t", &format!("rm -r {path} && {}", plant(how, path))), "");
+        if let Some(name) = path.strip_prefix("/alloc/logs/") {
+            // Only a task of another driver can write there, and the test plays one.
+            let logs = alloc.path("alloc/logs");
+            shell(&format!("cd {} && rm {name} && {}", logs.display(), plant(how, name)));
+        } else {
+            assert_eq!(alloc.sh("t", &format!("rm -r {path} && {}", plant(how, path))), "");
+        }
         cluster.consul.revoke(&old);
     }
     for (alloc, (path, how)) in allocs.iter().zip(&cases) {
@@ -104,9 +111,10 @@ fn planted_files_reach_nothing_and_block_nobody(setup: Setup) {
         } else if path.ends_with(".fifo") {
             // A FIFO of its own is as good as Nomad's; anything else is refused at the next start.
             cluster.nomad("POST", &format!("client/allocation/{}/restart", alloc.id), json!({}));
-            match *how {
-                "fifo" => until_eq(|| alloc.count_events("t", "type=Started"), 2),
-                _ => _ = alloc.failure("t"),
+            if *how == "fifo" {
+                until_eq(|| alloc.count_events("t", "type=Started"), 2);
+            } else {
+                assert_says(&alloc.failure("t"), ".t.stdout.fifo\" is not a FIFO of its own");
             }
         } else {
             until_eq(|| alloc.notices("t"), 1);
@@ -189,7 +197,7 @@ fn more_is_the_operators_to_grant(setup: Setup) {
     shell("mkdir /run/data && echo shown > /run/data/file");
     let cluster = setup.start();
     let task = |script| Task::script("t", script).anonymous();
-    let wishes = [
+    let requests = [
         (task("id -u").with("user = \"root\""), "allow_root = true", "0"),
         (
             task("grep CapEff /proc/self/status").config("cap_add = [\"NET_BIND_SERVICE\"]"),
@@ -210,13 +218,13 @@ fn more_is_the_operators_to_grant(setup: Setup) {
         ),
     ];
     let groups = Vec::from_iter(
-        wishes
+        requests
             .iter()
             .enumerate()
             .map(|(n, (task, ..))| group(&format!("g{n}"), "", std::slice::from_ref(task))),
     );
     for (alloc, (_, fix, _)) in
-        cluster.allocs(&cluster.submit(&job("asks", &groups)), groups.len()).iter().zip(&wishes)
+        cluster.allocs(&cluster.submit(&job("asks", &groups)), groups.len()).iter().zip(&requests)
     {
         assert_says(&alloc.failure("t"), fix);
     }
@@ -230,10 +238,112 @@ fn more_is_the_operators_to_grant(setup: Setup) {
     cluster.setup().plugin("allow_root = true\nallow_caps = [\"net_bind_service\"]\nunveil_by_task = true");
     cluster.start("nomad");
     for (alloc, (.., output)) in
-        cluster.allocs(&cluster.submit(&job("gets", &groups)), groups.len()).iter().zip(&wishes)
+        cluster.allocs(&cluster.submit(&job("gets", &groups)), groups.len()).iter().zip(&requests)
     {
         assert_eq!(alloc.await_lines("t", output.lines().count()).join("\n"), *output);
     }
+}
+
+e2e!(no_grant_covers_a_denied_user_or_a_hidden_directory);
+fn no_grant_covers_a_denied_user_or_a_hidden_directory(setup: Setup) {
+    shell("ln -s /run/c/nomad/alloc /run/innocent");
+    let cluster = setup.plugin("unveil_by_task = true\ndenied_host_uids = \"60000-65534\"").start();
+    let task = |name| Task::script(name, "true").anonymous();
+    let denied = cluster.run("denied", &[task("t").with("user = \"nobody\"")]);
+    let allowed = cluster.run("allowed", &[task("t").with("user = \"daemon\"")]);
+    let hidden = ["/run/c/keeper", "/run/c/keeper/tokens", "/run/c/nomad/alloc", "/run/innocent"];
+    let mut unveilers = Vec::new();
+    for (n, path) in hidden.iter().enumerate() {
+        unveilers.push(
+            cluster.run(&format!("unveil{n}"), &[task("t").config(&format!("unveil = [\"r:{path}\"]"))]),
+        );
+    }
+
+    assert_says(&denied.failure("t"), "user \"nobody\" is in the plugin's denied_host_uids");
+    assert_eq!(allowed.exit("t")["exit_code"], "0");
+    for (alloc, path) in unveilers.iter().zip(hidden) {
+        assert_says(&alloc.failure("t"), &format!("{path:?} holds other tasks' secrets"));
+    }
+}
+
+/// Runs its arguments under a seccomp filter that answers 1 when asked for Landlock's version. A program
+/// then makes the rules of that version, and the kernel applies those as Linux 5.13 does.
+const WITH_LANDLOCK_ABI_1: &str = r#"
+import ctypes, fcntl, os, struct, sys
+LOAD, JUMP_IF_EQUAL, RETURN, NOTIFY, ALLOW = 0x20, 0x15, 6, 0x7FC00000, 0x7FFF0000
+SECCOMP, CREATE_RULESET, ASK_VERSION, RECEIVE, SEND = 317, 444, 1, 0xC0502100, 0xC0182101
+steps = [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 0, 3, CREATE_RULESET), (LOAD, 0, 0, 32), (JUMP_IF_EQUAL, 0, 1, ASK_VERSION),
+         (RETURN, 0, 0, NOTIFY), (RETURN, 0, 0, ALLOW)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+listener = ctypes.CDLL(None).syscall(SECCOMP, 1, 8, struct.pack("HP", len(steps), ctypes.addressof(code)))
+assert listener >= 0
+if os.fork():
+    os.execv(sys.argv[1], sys.argv[1:])
+os.closerange(0, 3)
+while True:
+    try:
+        call = bytearray(80)
+        fcntl.ioctl(listener, RECEIVE, call)
+        fcntl.ioctl(listener, SEND, bytes(call[:8]) + struct.pack("qiI", 1, 0, 0))
+    except (FileNotFoundError, InterruptedError):
+        pass"#;
+
+e2e!(on_landlock_abi_1_a_task_can_rename_and_stays_confined);
+fn on_landlock_abi_1_a_task_can_rename_and_stays_confined(setup: Setup) {
+    let cluster = setup.plugin("allow_root = true").empty();
+    let mut start = Command::new("/usr/bin/python3");
+    run(start.args([
+        "-c",
+        WITH_LANDLOCK_ABI_1,
+        &project("scripts/cluster"),
+        "start",
+        &cluster.path(""),
+        "nomad",
+    ]));
+    let task = |name| Task::script(name, "echo up > /dev/stdout; exec sleep 999").anonymous();
+    let alloc =
+        cluster.run("old", &[task("t").config("oom_score_adj = 7"), task("root").with("user = \"root\"")]);
+    for name in ["t", "root"] {
+        alloc.await_state(name, "running");
+        alloc.await_lines(name, 1);
+    }
+    let rename = "mkdir local/a local/b && touch local/a/f && /usr/bin/python3 -c \"import os; os.rename('local/a/f', 'local/b/f')\"";
+    assert_eq!(alloc.sh("t", rename), "");
+    assert_eq!(alloc.sh("t", "cat /proc/self/oom_score_adj; ls -d alloc/data"), "7\nalloc/data");
+
+    assert_eq!(possible_swaps(&alloc, "t"), [""; 0]);
+    assert_says(&alloc.sh("t", "unshare --user true"), "Operation not permitted");
+    assert_says(&alloc.sh("t", "ls /../run"), "No such file");
+    assert_says(&alloc.sh("root", "echo 1 > /proc/sys/kernel/shm_rmid_forced"), "Read-only file system");
+    assert_eq!(alloc.sh("root", "grep CapEff /proc/self/status | cut -f2"), "0000000000000000");
+}
+
+e2e!(a_token_restart_leaves_no_shared_memory);
+fn a_token_restart_leaves_no_shared_memory(setup: Setup) {
+    let cluster = setup.start();
+    // It says what it finds, then leaves a file, a segment and a queue. Twice that would not fit in its 64 MB.
+    let script = "import ctypes, errno, os, time
+libc = ctypes.CDLL(None, use_errno=True)
+def make_queue():
+    # Landlock may refuse to open a queue, but only after the kernel has made it.
+    failed = libc.mq_open(b'/queue', os.O_CREAT | os.O_EXCL, 0o600, None) < 0
+    return 'old' if failed and ctypes.get_errno() == errno.EEXIST else 'new'
+libc.shmat.restype = ctypes.c_void_p
+found = [os.listdir('/dev/shm'), libc.shmget(7, 0, 0) >= 0, make_queue()]
+own = '/dev/shm/' + os.urandom(4).hex()
+os.mkdir(own)
+os.posix_fallocate(os.open(own + '/file', os.O_CREAT | os.O_RDWR), 0, 20 << 20)
+ctypes.memset(libc.shmat(libc.shmget(7, 20 << 20, 0o1600), None, 0), 1, 20 << 20)
+assert make_queue() == 'old'
+print(found, flush=True)
+time.sleep(999)";
+    let task = Task::program("t", "/usr/bin/python3", &["-c", script]).consul("splay = \"0s\"").jwt_ttl("1h");
+    let alloc = cluster.run("shares", &[task]);
+    alloc.await_state("t", "running");
+    alloc.await_lines("t", 1);
+    alloc.revoke("t");
+    assert_eq!(alloc.await_lines("t", 2), ["[[], False, 'new']"; 2]);
+    assert_eq!(alloc.events_of("t", "Terminated"), [""; 0]);
 }
 
 e2e!(an_agent_that_is_not_root_still_confines_its_tasks);
@@ -257,6 +367,17 @@ fn an_agent_that_is_not_root_still_confines_its_tasks(setup: Setup) {
     ["t", "sibling"].iter().for_each(|task| _ = alloc.await_state(task, "running"));
     assert_says(&alloc.sh("t", "cat ../sibling/secrets/consul_token"), "Permission denied");
     assert_says(&alloc.sh("t", "ls /run/c/keeper"), "Permission denied");
+    // The agent would follow these, and write where the task cannot.
+    for plant in [
+        "ln -s /run/x secrets/x",
+        "ln -s /run/x ../alloc/logs/x",
+        "mv secrets x",
+        "mv ../alloc/logs ../alloc/x",
+    ] {
+        assert_says(&alloc.sh("t", plant), "Permission denied");
+    }
+    let ordinary = "for dir in local tmp ../alloc/data ../alloc/tmp; do mkdir $dir/d && ln -s x $dir/d/l && rm -r $dir/d; done";
+    assert_eq!(alloc.sh("t", ordinary), "");
     alloc.revoke("t");
     until_eq(|| alloc.notices("t"), 1);
     assert_eq!(cluster.attribute("sandbox"), "landlock");
