@@ -46,9 +46,8 @@ fn nomad_follows_no_link_of_a_tasks(setup: Setup) {
 
     let mut reached = possible_swaps(&swapper, "t");
     until(|| logger.log("log", "stdout").ends_with("300000\n"));
-    until(|| {
-        is_written("jwt") || cluster.log().contains("nomad_consul.jwt: too many levels of symbolic links")
-    });
+    let is_refusal = |line: &str| line.contains("[ERROR]") && line.contains("nomad_consul.jwt");
+    until(|| is_written("jwt") || cluster.log().lines().any(is_refusal));
     reached.extend(["log", "jwt"].into_iter().filter(|name| is_written(name)));
     assert_eq!(reached, [""; 0]);
     assert!(planter.path("jwt/secrets/nomad_consul.jwt").is_symlink());
@@ -91,7 +90,8 @@ fn a_path_that_is_swapped_after_its_check_is_not_mounted(setup: Setup) {
         }
         request.forward()
     });
-    let task = Task::script("t", "ls /run/shared/data").config("unveil = [\"r:/run/shared/data\"]");
+    let task =
+        Task::script("t", "ls /run/shared/data/$NOMAD_ALLOC_ID").config("unveil = [\"r:/run/shared/data\"]");
     let alloc = cluster.run("swapped", &[task]);
     let failure = alloc.failure("t");
     assert_eq!(alloc.log("t", "stdout"), "");

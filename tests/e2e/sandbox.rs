@@ -350,7 +350,7 @@ e2e!(an_agent_that_is_not_root_still_confines_its_tasks);
 fn an_agent_that_is_not_root_still_confines_its_tasks(setup: Setup) {
     let cluster = setup.empty();
     cluster.start("consul");
-    cluster.install(KEEPER);
+    cluster.install(&std::env::var("KEEPER_BIN").unwrap());
     shell("cp $NOMAD_BIN /run/nomad && chown -R nobody /run/c && chmod 1777 /run");
     fs::write(
         "/run/as-nobody",
