@@ -20,9 +20,11 @@ impl Clients {
     pub async fn new(state_dir: &Path) -> Result<Self> {
         let plugin = ask_status(state_dir).await;
         let consul = match &plugin {
-            // Its options are complete but for the password, and our own variables must not mend them.
-            Ok(status) => Settings::resolve(&status.consul, |name| {
-                variable(name).filter(|_| name == "CONSUL_HTTP_AUTH")
+            // The plugin's options are complete but for the password. Reading our other variables could hide
+            // a fault in those options, so only the password is read.
+            Ok(status) => Settings::resolve(&status.consul, |name| match name {
+                "CONSUL_HTTP_AUTH" => variable(name),
+                _ => None,
             }),
             Err(_) => consul_from_environment(),
         };
@@ -35,10 +37,12 @@ pub fn consul_from_environment() -> Result<Settings> {
 }
 
 pub fn operator_token() -> Result<Option<Secret>> {
-    let read = |file| {
-        std::fs::read_to_string(&file).with_context(|| format!("cannot read CONSUL_HTTP_TOKEN_FILE {file:?}"))
+    let token = match variable("CONSUL_HTTP_TOKEN_FILE") {
+        Some(file) => {
+            let content = std::fs::read_to_string(&file);
+            Some(content.with_context(|| format!("cannot read CONSUL_HTTP_TOKEN_FILE {file:?}"))?)
+        }
+        None => variable("CONSUL_HTTP_TOKEN"),
     };
-    let token =
-        variable("CONSUL_HTTP_TOKEN_FILE").map(read).transpose()?.or_else(|| variable("CONSUL_HTTP_TOKEN"));
     Ok(token.map(|token| Secret::new(token.trim())))
 }

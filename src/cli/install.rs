@@ -11,10 +11,12 @@ use crate::plugin::{self, BINARY, Trial};
 
 pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
     // An agent that starts meanwhile runs every program in plugin_dir, but looks into no directory there.
+    // So the draft waits in a directory.
     let staging = std::path::absolute(plugin_dir)?.join(format!(".{BINARY}-{}", std::process::id()));
     fs::create_dir_all(&staging)
         .with_context(|| format!("cannot write to {plugin_dir:?}; run this as its owner"))?;
-    let (draft, target) = (staging.join(BINARY), plugin_dir.join(BINARY));
+    let draft = staging.join(BINARY);
+    let target = plugin_dir.join(BINARY);
     let is_upgrade = target.exists();
     let installed = async {
         fs::copy("/proc/self/exe", &draft)?;
@@ -29,11 +31,10 @@ pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
     let version = installed.await;
     let _ = fs::remove_dir_all(&staging);
     print(format!("Installed {} as {}", version.context("nothing was installed")?, target.display()));
-    print(match is_upgrade {
-        true => {
-            "A running plugin gives way to it within seconds; `status` shows the version that runs.".into()
-        }
-        false => format!("Add plugin \"{BINARY}\" {{}} to the agent's configuration, and restart the agent."),
-    });
+    if is_upgrade {
+        print("A running plugin gives way to it within seconds; `status` shows the version that runs.");
+    } else {
+        print(format!("Add plugin \"{BINARY}\" {{}} to the agent's configuration, and restart the agent."));
+    }
     Ok(())
 }

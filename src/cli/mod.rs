@@ -92,7 +92,7 @@ struct NodeArgs {
 
 pub async fn run(version: &'static str) -> Result<ExitCode> {
     let cli = Cli::from_arg_matches(&Cli::command().version(version).get_matches())?;
-    let is_well = match cli.command {
+    let succeeded = match cli.command {
         Command::Status { node, format } => status::status(&node.state_dir, format).await?,
         Command::Rotate { alloc, task, node, format } => {
             status::rotate(&node.state_dir, alloc, task, format).await?
@@ -100,7 +100,8 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
         Command::Doctor { args, node, format } => doctor::doctor(&node.state_dir, args, format).await?,
         Command::Sweep { args, node, format } => sweep::sweep(&node.state_dir, args, format).await?,
         Command::Install { plugin_dir, node } => {
-            install::install(&plugin_dir, node.state_dir).await.map(|()| true)?
+            install::install(&plugin_dir, node.state_dir).await?;
+            true
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -110,8 +111,9 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
         }
         Command::Check => {
             output::print(format!("{BINARY} {version}"));
-            serde_json::from_reader::<_, Trial>(std::io::stdin())?.pass().map(|()| true)?
+            serde_json::from_reader::<_, Trial>(std::io::stdin())?.pass()?;
+            true
         }
     };
-    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -15,7 +15,8 @@ const HEADER: [&str; 10] =
 pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     let status = ask_status(state_dir).await?;
     if format.json {
-        return print_json(&status).map(|()| true);
+        print_json(&status)?;
+        return Ok(true);
     }
     let NodeStatus { version, sandbox, consul, consul_fault, upgrade_refused, tasks, .. } = status;
     let address = consul.address.unwrap_or_default();
@@ -37,13 +38,16 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     });
     print_table(HEADER, tasks.tokens.iter().map(row).chain(others));
 
-    // An outage gives every task the same fault, and it is said once.
-    let faults = tasks.tokens.iter().filter_map(|token| {
-        let fault = token.fault.as_ref().filter(|fault| Some(*fault) != consul_fault.as_ref())?;
-        Some(format!("{}: {fault}", task_label(token)))
-    });
-    for remark in consul_fault.iter().chain(&upgrade_refused).chain(&tasks.refused).cloned().chain(faults) {
-        print(format!("\n{}", plain_lines(&remark, "")));
+    for remark in consul_fault.iter().chain(&upgrade_refused).chain(&tasks.refused) {
+        print(format!("\n{}", plain_lines(remark, "")));
+    }
+    for token in &tasks.tokens {
+        // An outage gives every task the same fault, which has been printed once above.
+        if let Some(fault) = &token.fault
+            && token.fault != consul_fault
+        {
+            print(format!("\n{}: {}", task_label(token), plain_lines(fault, "")));
+        }
     }
     Ok(true)
 }
@@ -55,9 +59,13 @@ fn task_label(token: &TokenStatus) -> String {
 fn row(token: &TokenStatus) -> [String; 10] {
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
     let change = token.last_change_seconds_ago.zip(token.last_change_reason);
-    let pending = [(token.pending_logouts, "logout"), (token.pending_deregistrations, "deregistration")];
-    let pending =
-        pending.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+    let mut pending = Vec::new();
+    if token.pending_logouts > 0 {
+        pending.push(format!("{} logout", token.pending_logouts));
+    }
+    if token.pending_deregistrations > 0 {
+        pending.push(format!("{} deregistration", token.pending_deregistrations));
+    }
     [
         short(&token.owner.alloc_id),
         token.owner.job.clone(),
@@ -68,7 +76,7 @@ fn row(token: &TokenStatus) -> [String; 10] {
         or_dash(token.expires_in_seconds.map(|seconds| format!("in {}", span(seconds)))),
         token.rotations.to_string(),
         or_dash(change.map(|(ago, reason)| format!("{} ago, {}", span(ago), word(reason)))),
-        or_dash(pending.reduce(|first, second| format!("{first}, {second}"))),
+        if pending.is_empty() { "-".into() } else { pending.join(", ") },
     ]
 }
 
@@ -79,18 +87,19 @@ pub async fn rotate(state_dir: &Path, alloc: String, task: Option<String>, forma
     let outcomes = outcomes?;
     if format.json {
         print_json(&outcomes)?;
-    }
-    for Rotated { replaced, token } in outcomes.iter().filter(|_| !format.json) {
-        let outcome = match (replaced, &token.fault) {
-            (true, _) => {
-                format!("replaced; the new accessor is {}", token.accessor.as_deref().unwrap_or_default())
-            }
-            (false, fault) => format!(
-                "not replaced yet, and keeper keeps trying: {}",
-                fault.as_deref().unwrap_or("Consul is slow")
-            ),
-        };
-        print(format!("{}: {}", task_label(token), plain_lines(&outcome, "")));
+    } else {
+        for outcome in &outcomes {
+            print(format!("{}: {}", task_label(&outcome.token), plain_lines(&describe(outcome), "")));
+        }
     }
     Ok(outcomes.iter().all(|outcome| outcome.replaced))
+}
+
+fn describe(Rotated { replaced, token }: &Rotated) -> String {
+    if *replaced {
+        format!("replaced; the new accessor is {}", token.accessor.as_deref().unwrap_or_default())
+    } else {
+        let reason = token.fault.as_deref().unwrap_or("Consul is slow");
+        format!("not replaced yet, and keeper keeps trying: {reason}")
+    }
 }

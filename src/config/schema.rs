@@ -159,7 +159,7 @@ impl<T: Value> Value for Option<T> {
     }
 
     fn decode(raw: &Json) -> Result<Self> {
-        (!raw.is_null()).then(|| T::decode(raw)).transpose()
+        if raw.is_null() { Ok(None) } else { T::decode(raw).map(Some) }
     }
 }
 

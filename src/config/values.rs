@@ -212,7 +212,9 @@ impl FromStr for IdRanges {
     fn from_str(text: &str) -> Result<Self> {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
-            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+            let first: u32 = first.trim().parse().ok()?;
+            let last: u32 = last.trim().parse().ok()?;
+            if first <= last { Some(first..=last) } else { None }
         };
         let ranges = text.split(',').filter(|part| !part.trim().is_empty()).map(range).collect::<Option<_>>();
         ranges.map(Self).with_context(|| format!("{text:?} is not a list of ids; write it like \"0,10-20\""))
@@ -250,16 +252,15 @@ impl FromStr for Unveil {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts = text
-            .split_once(':')
-            .map(|(letters, path)| (letters.trim().to_lowercase(), Path::new(path.trim())));
-        let Some((letters, path)) = parts.filter(|(letters, path)| {
-            !letters.is_empty() && letters.chars().all(|letter| "rwxc".contains(letter)) && path.is_absolute()
-        }) else {
+        let (letters, path) = text.split_once(':').unwrap_or_default();
+        let letters = letters.trim().to_lowercase();
+        let path = Path::new(path.trim());
+        let has_known_letters = !letters.is_empty() && letters.chars().all(|letter| "rwxc".contains(letter));
+        if !has_known_letters || !path.is_absolute() {
             bail!(
                 "{text:?} is not understood; write letters from \"rwxc\" and a full path, like \"rx:/opt/app\""
             );
-        };
+        }
         ensure!(!path.components().any(|part| part == Component::ParentDir), "write {path:?} without \"..\"");
         ensure!(
             path.parent().is_some(),

@@ -77,11 +77,21 @@ impl Job {
     /// Has `nomad` parse the file, so that its variables and functions mean what they do in `nomad job run`.
     pub fn from_file(path: &str, flags: &[String]) -> Result<Self> {
         let mut nomad = Command::new("nomad");
-        nomad.args(["job", "run", "-output"]).args(flags).args(path.ends_with(".json").then_some("-json"));
+        nomad.args(["job", "run", "-output"]).args(flags);
+        if path.ends_with(".json") {
+            nomad.arg("-json");
+        }
         let output = nomad.args(["--", path]).stdin(Stdio::inherit()).output();
         let output = output.context("cannot run `nomad`, which parses job files; put it on PATH")?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(Self::deserialize(&serde_json::from_slice::<Json>(&output.stdout)?["Job"])?)
+    }
+}
+
+impl IdentityBlock {
+    /// Whether Nomad signals or restarts the task at each renewal of the JWT.
+    pub fn disturbs_task(&self) -> bool {
+        !matches!(self.change_mode.as_str(), "" | "noop")
     }
 }
 

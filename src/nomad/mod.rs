@@ -16,6 +16,8 @@ pub use job::{Group, Job, Service, Task};
 use crate::env::{flag, variable};
 use crate::http::{Address, Tls, basic_auth};
 
+const DEFAULT_AUTH_METHOD: &str = "nomad-workloads";
+
 pub struct Nomad {
     address: Address,
     client: Client,
@@ -115,9 +117,9 @@ impl Nomad {
     }
 
     pub async fn allocation(&self, prefix: &str) -> Result<Allocation> {
-        // Nomad matches whole bytes of an id.
+        // Nomad matches only whole bytes of an id, so an odd last digit is left out and compared here.
         let is_odd = prefix.replace('-', "").len() % 2 == 1;
-        let bytes = &prefix[..prefix.len() - usize::from(is_odd)];
+        let bytes = if is_odd { &prefix[..prefix.len() - 1] } else { prefix };
         let mut found: Vec<Allocation> =
             self.get(&["allocations"], &[("namespace", "*"), ("prefix", bytes)]).await?;
         found.retain(|alloc| alloc.id.starts_with(prefix));
@@ -135,7 +137,7 @@ impl Nomad {
 impl Allocation {
     /// One that is only cut off from the servers, and so "unknown", may well be running.
     pub fn is_over(&self) -> bool {
-        ["complete", "failed", "lost"].contains(&&*self.client_status)
+        matches!(self.client_status.as_str(), "complete" | "failed" | "lost")
     }
 
     pub fn has_changed_since(&self, moment: jiff::Timestamp) -> bool {
@@ -151,7 +153,7 @@ impl Allocation {
         let events = self.task_states[task]["Events"].as_array()?;
         let telling = ["Started", "Driver Failure", "Setup Failure"];
         let last = events.iter().rfind(|event| telling.iter().any(|kind| event["Type"] == *kind))?;
-        last["DisplayMessage"].as_str().filter(|_| last["Type"] != "Started")
+        if last["Type"] == "Started" { None } else { last["DisplayMessage"].as_str() }
     }
 }
 
@@ -177,15 +179,22 @@ impl AgentInfo {
         text(&self.consul()["Token"]).is_some()
     }
 
-    /// Whether servers give an identity to each task, and to each service, that has none.
-    pub fn implicit_identities(&self) -> [bool; 2] {
-        ["TaskIdentity", "ServiceIdentity"].map(|name| self.consul()[name].is_object())
+    /// Whether servers give an identity to each task that has none.
+    pub fn adds_task_identity(&self) -> bool {
+        self.consul()["TaskIdentity"].is_object()
     }
 
-    /// Where Nomad itself logs in for tasks, and for services.
-    pub fn auth_methods(&self) -> [&str; 2] {
-        ["TaskIdentityAuthMethod", "ServiceIdentityAuthMethod"]
-            .map(|name| text(&self.consul()[name]).unwrap_or("nomad-workloads"))
+    pub fn adds_service_identity(&self) -> bool {
+        self.consul()["ServiceIdentity"].is_object()
+    }
+
+    /// Where Nomad itself logs in for tasks.
+    pub fn task_auth_method(&self) -> &str {
+        text(&self.consul()["TaskIdentityAuthMethod"]).unwrap_or(DEFAULT_AUTH_METHOD)
+    }
+
+    pub fn service_auth_method(&self) -> &str {
+        text(&self.consul()["ServiceIdentityAuthMethod"]).unwrap_or(DEFAULT_AUTH_METHOD)
     }
 
     fn consul(&self) -> &Json {

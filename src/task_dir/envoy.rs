@@ -14,8 +14,9 @@ const LARGEST_BOOTSTRAP: usize = 512 * 1024;
 
 /// `None` if the task is no proxy; otherwise whether its bootstrap holds a token.
 pub fn proxy_token(task: &TaskDir) -> Result<Option<bool>> {
-    let bootstrap = task.open()?.read(BOOTSTRAP, LARGEST_BOOTSTRAP)?;
-    bootstrap.map(|(json, _)| Ok(token_span(&json)?.len() > r#""""#.len())).transpose()
+    let Some((json, _)) = task.open()?.read(BOOTSTRAP, LARGEST_BOOTSTRAP)? else { return Ok(None) };
+    let has_token = token_span(&json)?.len() > r#""""#.len();
+    Ok(Some(has_token))
 }
 
 pub(super) fn put_token(dir: &Dir, token: &str, ownership: Ownership) -> Result<()> {
@@ -43,10 +44,13 @@ fn token_span(json: &[u8]) -> Result<Range<usize>> {
     }
 
     let find = || {
-        let path = ["dynamic_resources", "ads_config", "grpc_services", "initial_metadata"];
-        let headers = path.into_iter().try_fold(serde_json::from_slice(json).ok()?, member)?;
-        let headers: Vec<Header> = serde_json::from_str(headers.get()).ok()?;
+        let mut object: &RawValue = serde_json::from_slice(json).ok()?;
+        for name in ["dynamic_resources", "ads_config", "grpc_services", "initial_metadata"] {
+            object = member(object, name)?;
+        }
+        let headers: Vec<Header> = serde_json::from_str(object.get()).ok()?;
         let value = headers.iter().find(|header| header.key == "x-consul-token")?.value.get();
+        // `value` borrows from `json`, so the distance between their addresses is its offset.
         let start = value.as_ptr().addr() - json.as_ptr().addr();
         Some(start..start + value.len())
     };

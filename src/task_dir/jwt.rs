@@ -30,12 +30,10 @@ pub struct Claims {
 
 impl IdentityNames {
     pub fn named(name: Option<&str>) -> Self {
-        Self(
-            name.map_or(vec!["consul", "consul_default"], |name| vec![name])
-                .into_iter()
-                .map(Into::into)
-                .collect(),
-        )
+        match name {
+            Some(name) => Self(vec![name.into()]),
+            None => Self(vec!["consul".into(), "consul_default".into()]),
+        }
     }
 
     pub fn names(&self) -> &[String] {

@@ -42,9 +42,9 @@ fn each_broken_link_of_the_chain_is_named(setup: Setup) {
     let examine = || failures(&mut doctor(&cluster, &[&alloc.id[..7]]));
     let (is_well, report) = cluster.keeper(&["doctor", &alloc.id.to_uppercase(), "t"]);
     assert!(is_well && report.lines().all(|line| line.starts_with("ok  ")), "{report}");
-    ["installed and loaded", "a binding rule matches", "clock agrees", "logged out"]
-        .iter()
-        .for_each(|step| assert_says(&report, step));
+    for step in ["installed and loaded", "a binding rule matches", "clock agrees", "logged out"] {
+        assert_says(&report, step);
+    }
     assert_eq!((failures(&mut doctor(&cluster, &[])), consul.our_tokens().len()), (String::new(), 1));
 
     // Changing a method keeps its tokens, so the task runs on.
@@ -94,7 +94,9 @@ fn a_wrong_node_or_consul_is_named(setup: Setup) {
         .file("consul-open.address", "127.0.0.4")
         .file("consul-open.d/no-acls", "");
     cluster.setup().file("consul-open.d/open.hcl", "acl { enabled = false }");
-    ["nomad", "consul-open"].iter().for_each(|agent| cluster.start(agent));
+    for agent in ["nomad", "consul-open"] {
+        cluster.start(agent);
+    }
     let failed = failures(doctor(&cluster, &[]).env("CONSUL_HTTP_ADDR", "127.0.0.4"));
     assert_says(&failed, "run `nomad-driver-keeper install --plugin-dir /run/c/plugins`");
     assert_says(&failed, "Consul's ACLs are off");

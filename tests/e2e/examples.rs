@@ -112,11 +112,13 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
         )
         .empty();
     cluster.install("/run/root/usr/bin/nomad-driver-keeper");
-    ["consul", "nomad"].iter().for_each(|agent| cluster.start(agent));
+    for agent in ["consul", "nomad"] {
+        cluster.start(agent);
+    }
     run(cluster.cli(&format!("{manual}/consul-setup.sh")).arg("http://127.0.0.1:4646/.well-known/jwks.json"));
-    ["web", "worker"]
-        .iter()
-        .for_each(|task| _ = cluster.consul.role(&format!("nomad-default-processes-{task}"), &json!([])));
+    for task in ["web", "worker"] {
+        cluster.consul.role(&format!("nomad-default-processes-{task}"), &json!([]));
+    }
 
     let alloc = cluster
         .allocs(
@@ -124,9 +126,10 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
             1,
         )
         .remove(0);
-    ["web", "worker"]
-        .iter()
-        .for_each(|task| _ = (alloc.await_state(task, "running"), alloc.await_lines(task, 1)));
+    for task in ["web", "worker"] {
+        alloc.await_state(task, "running");
+        alloc.await_lines(task, 1);
+    }
     assert_eq!(cluster.keeper(&["rotate", &alloc.id]).1.matches("replaced; the new accessor").count(), 2);
     assert_eq!(
         [alloc.await_lines("web", 2), alloc.await_lines("worker", 2)],

@@ -15,13 +15,16 @@ fn status_and_rotate_serve_a_full_node(setup: Setup) {
         Task::script(&format!("t{n}"), "exec sleep 999").jwt_ttl("1h").consul("change_mode = \"noop\"")
     }));
     let allocs = cluster.allocs(&cluster.submit(&job("full", &[group("g", "count = 50", &tasks)])), 50);
-    allocs.iter().for_each(|alloc| _ = alloc.await_state("t9", "running"));
+    for alloc in &allocs {
+        alloc.await_state("t9", "running");
+    }
     cluster.consul.bind(cluster.method_without_rules(json!("1h")), "any", "");
     let odd = cluster.run("odd\"\\job", &[Task::listener("t").consul("auth_method = \"bare\"")]);
     odd.await_state("t", "running");
     until_eq(|| items(&cluster.status()["tokens"]).filter(|token| token["state"] == "ok").count(), 501);
 
-    let (alloc, old) = (&allocs[0], allocs[0].token("t3"));
+    let alloc = &allocs[0];
+    let old = alloc.token("t3");
     let (is_done, said) = cluster.keeper(&["rotate", &alloc.id[..8].to_uppercase(), "t3"]);
     let accessor = string(&cluster.consul.token(&alloc.token("t3")).unwrap()["AccessorID"]);
     assert!(is_done && said.contains(&accessor) && alloc.token("t3") != old, "{said}");
@@ -66,11 +69,16 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
         .start();
     let consul = &cluster.consul;
     let doomed = cluster.run_many("doomed", 3, Task::signalled("t").jwt_ttl("1h"));
-    let (node, orphans) = (string(&cluster.node()["ID"]), BTreeSet::from_iter(consul.our_tokens()));
-    doomed.iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
+    let node = string(&cluster.node()["ID"]);
+    let orphans = BTreeSet::from_iter(consul.our_tokens());
+    for alloc in &doomed {
+        alloc.await_state("t", "running");
+    }
     cluster.stop("nomad", "KILL");
     kill("KILL", cluster.plugin_pid());
-    doomed.iter().for_each(|alloc| kill("KILL", alloc.supervisor("t")));
+    for alloc in &doomed {
+        kill("KILL", alloc.supervisor("t"));
+    }
     shell("cd /run/c; grep -o '/run/c/nomad/[^ ]*' /proc/mounts | xargs umount; rm -rf nomad keeper");
     cluster.start("nomad");
     until_eq(|| cluster.nomad("GET", &format!("node/{node}"), Json::Null)["Status"].clone(), json!("down"));

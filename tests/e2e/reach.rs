@@ -38,9 +38,9 @@ e2e!(a_secondary_without_replication_names_the_fix_or_uses_the_primary);
 fn a_secondary_without_replication_names_the_fix_or_uses_the_primary(setup: Setup) {
     let mut cluster = setup.start_as_secondary(false);
     let failure = cluster.run("refused", &[Task::listener("t")]).failure("t");
-    ["enable_token_replication", "`primary` option", "\"dc1\""]
-        .iter()
-        .for_each(|fix| assert_says(&failure, fix));
+    for fix in ["enable_token_replication", "`primary` option", "\"dc1\""] {
+        assert_says(&failure, fix);
+    }
 
     cluster.script("trust", &["consul-primary", "global", r#"{"TokenLocality": "global"}"#]);
     cluster.setup().plugin("consul {\nprimary {\naddress = \"127.0.0.2\"\nauth_method = \"global\"\n}\n}");
@@ -112,8 +112,10 @@ fn newer_releases_and_enterprise_are_understood(setup: Setup) {
                     Reply::new(403, "ACL not found: auth method \"x\" not found")
                 }
                 Reply { status: 403, .. } => Reply::new(status, wording),
-                reply if request.is("login") => reply
-                    .edit(|token| (token["Namespace"], token["Partition"]) = (json!("web"), json!("east"))),
+                reply if request.is("login") => reply.edit(|token| {
+                    token["Namespace"] = json!("web");
+                    token["Partition"] = json!("east");
+                }),
                 reply => reply,
             }
         });
@@ -131,22 +133,27 @@ e2e!(limits_lag_and_a_wrong_clock_do_no_harm);
 fn limits_lag_and_a_wrong_clock_do_no_harm(setup: Setup) {
     let proxy = Proxy::start();
     let cluster = setup.proxied("").start();
-    let (logins, first_read) = (AtomicUsize::new(0), OnceLock::new());
-    proxy.handle(move |request| match request.is("login").then(|| logins.fetch_add(1, Relaxed)) {
-        Some(0) => Reply::new(429, "rate limit exceeded, try again later or against a different server"),
-        Some(1) => {
-            Reply::new(503, "rate limit exceeded for operation that can only be performed by the leader")
+    let logins = AtomicUsize::new(0);
+    let first_read = OnceLock::new();
+    proxy.handle(move |request| {
+        if request.is("login") {
+            return match logins.fetch_add(1, Relaxed) {
+                0 => Reply::new(429, "rate limit exceeded, try again later or against a different server"),
+                1 => Reply::new(
+                    503,
+                    "rate limit exceeded for operation that can only be performed by the leader",
+                ),
+                // Consul's clock is ten minutes behind, so by ours this token has long expired.
+                _ => request.forward().edit(|token| {
+                    let made = jiff::Timestamp::now() - Duration::from_secs(600);
+                    token["CreateTime"] = json!(made);
+                    token["ExpirationTime"] = json!(made + Duration::from_secs(300));
+                }),
+            };
         }
-        // Consul's clock is ten minutes behind, so by ours this token has long expired.
-        Some(_) => request.forward().edit(|token| {
-            let made = jiff::Timestamp::now() - Duration::from_secs(600);
-            (token["CreateTime"], token["ExpirationTime"]) =
-                (json!(made), json!(made + Duration::from_secs(300)));
-        }),
-        None if request.is("token/self") && first_read.get_or_init(Instant::now).elapsed().as_secs() < 3 => {
-            Reply::new(403, "ACL not found")
-        }
-        None => request.forward(),
+        let is_lagging =
+            request.is("token/self") && first_read.get_or_init(Instant::now).elapsed().as_secs() < 3;
+        if is_lagging { Reply::new(403, "ACL not found") } else { request.forward() }
     });
     let alloc = cluster.run("patient", &[Task::signalled("t")]);
     alloc.await_lines("t", 1);

@@ -57,10 +57,10 @@ pub async fn check(
     let Jwt { text, claims, identity } = &jwt;
     let Some(left) = claims.exp.and_then(|end| u64::try_from(end - Timestamp::now().as_second()).ok()) else {
         let message = "its JWT has expired: Nomad renews it while the task runs and its servers answer; check the clock too";
-        if !alloc.is_running(task) {
-            findings.skip(subject, message)
+        if alloc.is_running(task) {
+            findings.fail(subject, message);
         } else {
-            findings.fail(subject, message)
+            findings.skip(subject, message);
         }
         return Ok(());
     };
@@ -73,7 +73,7 @@ pub async fn check(
         ),
     );
 
-    // From here on an interruption could leave a token behind.
+    // An interruption from here on could leave a token behind, so these signals are caught and ignored.
     let _deferred = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let Allocation { id, node_id, job_id, namespace, .. } = alloc;
     let owner = Owner {
@@ -90,21 +90,21 @@ pub async fn check(
     findings.ok(subject, "the auth method accepts the JWT and its audience, and a binding rule matches");
 
     if let Some(ReadBack { create_time }) =
-        findings.require(subject, persist(async || read_back(consul, &token).await).await)
+        findings.require(subject, retry(async || read_back(consul, &token).await).await)
     {
         let life = token
             .lifetime
             .map_or("never expires".into(), |life| format!("lives for {}", span(life.as_secs())));
         findings.ok(subject, format!("the token works here, and {life}"));
-        match logged_in.duration_since(create_time).abs() {
-            skew if skew < CLOCK_LEEWAY => findings.ok(subject, "this node's clock agrees with Consul's"),
-            skew => findings.fail(
-                subject,
-                format!("this node's clock is {}s off Consul's: synchronise them", skew.as_secs()),
-            ),
+        let skew = logged_in.duration_since(create_time).abs();
+        if skew < CLOCK_LEEWAY {
+            findings.ok(subject, "this node's clock agrees with Consul's");
+        } else {
+            let seconds = skew.as_secs();
+            findings.fail(subject, format!("this node's clock is {seconds}s off Consul's: synchronise them"));
         }
     }
-    match persist(async || consul.logout(&token).await).await {
+    match retry(async || consul.logout(&token).await).await {
         Ok(()) => findings.ok(subject, "the token is logged out again"),
         Err(fault) => findings.fail(
             subject,
@@ -119,7 +119,7 @@ async fn read_back(consul: &Consul, token: &Token) -> Result<ReadBack, Fault> {
 }
 
 /// A new token may take some seconds to reach every server.
-async fn persist<T>(attempt: impl AsyncFn() -> Result<T, Fault>) -> Result<T, Fault> {
+async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Fault>) -> Result<T, Fault> {
     for _ in 0..10 {
         match attempt().await {
             Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,

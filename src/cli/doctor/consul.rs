@@ -21,7 +21,8 @@ pub async fn check(
     clients: &Clients,
     methods: BTreeSet<Option<&str>>,
 ) -> Datacenter {
-    let (consul, agent) = (&clients.consul, &clients.consul.local().agent);
+    let consul = &clients.consul;
+    let agent = &consul.local().agent;
     if findings.require("consul", agent.leader().await).is_none() {
         return Datacenter::Unknown;
     }
@@ -31,31 +32,27 @@ pub async fn check(
         return Datacenter::Unknown;
     };
     findings.ok("acls", "they are on");
-    let datacenter = match (replication.enabled, &*replication.replication_type) {
-        (true, "policies") => Datacenter::LacksReplication,
-        _ => Datacenter::DoesLogins,
+    let datacenter = if !replication.enabled {
+        findings.ok("replication", "this is the primary");
+        Datacenter::DoesLogins
+    } else if replication.replication_type == "policies" {
+        Datacenter::LacksReplication
+    } else {
+        findings.ok("replication", "tokens are replicated");
+        Datacenter::DoesLogins
     };
-    if datacenter == Datacenter::DoesLogins {
-        findings.ok(
-            "replication",
-            if replication.enabled { "tokens are replicated" } else { "this is the primary" },
-        );
-    }
 
     for auth_method in methods {
         // Consul looks for the method before it looks at the JWT, so this needs no token and makes none.
-        let (jwt, owner) = (Secret::new("not-a-jwt"), Owner::default());
-        let probe = consul.login(Login { jwt: &jwt, auth_method, owner: &owner, urgency: Urgency::First });
-        match probe.await.err().filter(|fault| fault.cause != Cause::Jwt) {
-            None => findings
+        let jwt = Secret::new("not-a-jwt");
+        let login = Login { jwt: &jwt, auth_method, owner: &Owner::default(), urgency: Urgency::First };
+        // Away from a node we cannot know which method its plugin uses.
+        let is_guess = auth_method.is_none() && clients.plugin.is_err();
+        match consul.login(login).await {
+            Err(fault) if is_guess && fault.cause == Cause::AuthMethod => findings.skip("auth method", fault),
+            Err(fault) if fault.cause != Cause::Jwt => findings.fail("auth method", fault),
+            _ => findings
                 .ok("auth method", format!("{:?} exists", auth_method.unwrap_or(consul.auth_method()))),
-            // Away from a node we cannot know which method its plugin uses.
-            Some(fault)
-                if auth_method.is_none() && clients.plugin.is_err() && fault.cause == Cause::AuthMethod =>
-            {
-                findings.skip("auth method", fault);
-            }
-            Some(fault) => findings.fail("auth method", fault),
         }
     }
     datacenter

@@ -9,6 +9,7 @@ mod options;
 mod traps;
 mod usage;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -36,21 +37,24 @@ pub struct DoctorArgs {
 pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Result<bool> {
     let nomad = Nomad::from_environment()?;
     let is_id = |text: &str| text.len() >= 2 && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
-    let (alloc, file) = match args.subject.as_deref().map(str::trim) {
+    let mut alloc = None;
+    let mut file = None;
+    match args.subject.as_deref().map(str::trim) {
         Some(id) if is_id(id) && !Path::new(id).is_file() => {
-            (Some(nomad.allocation(&id.to_lowercase()).await?), None)
+            alloc = Some(nomad.allocation(&id.to_lowercase()).await?);
         }
         Some(path) => {
-            let vars = args.var.iter().map(|var| format!("-var={var}"));
-            let flags: Vec<_> =
-                vars.chain(args.var_file.iter().map(|file| format!("-var-file={file}"))).collect();
-            (None, Some(Job::from_file(path, &flags)?))
+            let mut flags: Vec<_> = args.var.iter().map(|var| format!("-var={var}")).collect();
+            flags.extend(args.var_file.iter().map(|file| format!("-var-file={file}")));
+            file = Some(Job::from_file(path, &flags)?);
         }
-        None => (None, None),
-    };
+        None => {}
+    }
     let job = file.as_ref().or(alloc.as_ref().and_then(|alloc| alloc.job.as_ref()));
     let mut groups: Vec<&Group> = job.iter().flat_map(|job| &job.task_groups).collect();
-    groups.retain(|group| alloc.as_ref().is_none_or(|alloc| alloc.task_group == group.name));
+    if let Some(alloc) = &alloc {
+        groups.retain(|group| group.name == alloc.task_group);
+    }
     let tasks = || groups.iter().flat_map(|group| &group.tasks);
     let wanted_task = args.task.as_deref().map(str::trim);
     ensure!(
@@ -65,12 +69,17 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
     // A job file is often checked far from any node, and a job without keeper needs no plugin.
     let needs_plugin = file.is_none() && (job.is_none() || tasks().any(usage::is_ours));
     node::check(&mut findings, &clients.plugin, &agent, needs_plugin);
-    if let (None, Ok(status)) = (job, &clients.plugin) {
+    if job.is_none()
+        && let Ok(status) = &clients.plugin
+    {
         node::check_tokens(&mut findings, status);
     }
     let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
-    let methods = kept.iter().map(|token| token.auth_method()).chain(job.is_none().then_some(None));
-    let datacenter = consul::check(&mut findings, &clients, methods.collect()).await;
+    let mut methods: BTreeSet<_> = kept.iter().map(|token| token.auth_method()).collect();
+    if job.is_none() {
+        methods.insert(None);
+    }
+    let datacenter = consul::check(&mut findings, &clients, methods).await;
 
     if job.is_some() {
         let cluster =

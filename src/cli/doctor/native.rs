@@ -17,14 +17,21 @@ const SAFE_DEREGISTRATION_SINCE: Version = [1, 9, 1];
 /// From here on it is a `consul` block, and no longer a template, that makes Nomad log a task in.
 const TEMPLATES_NEED_NO_LOGIN_SINCE: Version = [1, 10, 0];
 
-/// What could be found out. Each pair is for tasks, then for services.
+/// What could be found out.
 #[derive(Default)]
 pub struct Cluster {
     oldest_client: Option<Version>,
     client_lacks_token: bool,
-    implicit_identities: [bool; 2],
-    /// The auth method that Nomad logs in to, if its tokens expire.
-    expiring_methods: [Option<String>; 2],
+    tasks: NomadLogins,
+    services: NomadLogins,
+}
+
+/// How Nomad itself logs in for tasks, or for services.
+#[derive(Default)]
+struct NomadLogins {
+    has_implicit_identity: bool,
+    /// The auth method, if its tokens expire.
+    expiring_method: Option<String>,
 }
 
 impl Cluster {
@@ -39,24 +46,36 @@ impl Cluster {
             findings.skip("nomad", "without the agent, the faults of Nomad's own tokens are not looked for");
             return Self::default();
         };
-        let mut nodes =
-            nomad.nodes().await.map_err(|error| findings.skip("nomad", error)).unwrap_or_default();
-        nodes.retain(|node| alloc.map_or(node.status != "down", |alloc| alloc.node_id == node.id));
+        let mut nodes = match nomad.nodes().await {
+            Ok(nodes) => nodes,
+            Err(error) => {
+                findings.skip("nomad", error);
+                Vec::new()
+            }
+        };
+        match alloc {
+            Some(alloc) => nodes.retain(|node| node.id == alloc.node_id),
+            None => nodes.retain(|node| node.status != "down"),
+        }
         if agent.node_id().is_none() {
             findings.skip(
                 "nomad",
                 "this agent is no client, so whether clients have a Consul token is not checked",
             );
         }
-        let mut expiring_methods = [None, None];
-        for (name, slot) in agent.auth_methods().into_iter().zip(&mut expiring_methods) {
+        let mut tasks =
+            NomadLogins { has_implicit_identity: agent.adds_task_identity(), expiring_method: None };
+        let mut services =
+            NomadLogins { has_implicit_identity: agent.adds_service_identity(), expiring_method: None };
+        let methods = [(agent.task_auth_method(), &mut tasks), (agent.service_auth_method(), &mut services)];
+        for (name, logins) in methods {
             let path = ["acl", "auth-method", name];
             match clients.consul.local().agent.get::<Json>(&path, clients.operator_token.as_ref()).await {
                 Ok(method) => {
-                    *slot = method["MaxTokenTTL"]
-                        .as_str()
-                        .filter(|ttl| !["", "0s"].contains(ttl))
-                        .map(|_| name.into())
+                    let ttl = method["MaxTokenTTL"].as_str().unwrap_or_default();
+                    if !matches!(ttl, "" | "0s") {
+                        logins.expiring_method = Some(name.into());
+                    }
                 }
                 // There is no such method.
                 Err(fault) if fault.cause == Cause::BadRequest => {}
@@ -72,8 +91,8 @@ impl Cluster {
         Self {
             oldest_client: nodes.iter().filter_map(|node| version(&node.version)).min(),
             client_lacks_token: agent.node_id().is_some() && !agent.has_consul_token(),
-            implicit_identities: agent.implicit_identities(),
-            expiring_methods,
+            tasks,
+            services,
         }
     }
 
@@ -82,16 +101,17 @@ impl Cluster {
     }
 
     fn logs_in_task(&self, group: &Group, task: &Task) -> bool {
-        let is_implied = match self.predates(TEMPLATES_NEED_NO_LOGIN_SINCE) {
-            true => !task.templates.is_empty(),
-            false => task.consul.is_some() || group.consul.is_some(),
+        let is_implied = if self.predates(TEMPLATES_NEED_NO_LOGIN_SINCE) {
+            !task.templates.is_empty()
+        } else {
+            task.consul.is_some() || group.consul.is_some()
         };
-        (self.implicit_identities[0] && is_implied)
+        (self.tasks.has_implicit_identity && is_implied)
             || task.identities.iter().any(|one| one.name == "consul_default")
     }
 
     fn logs_in_service(&self, service: &Service) -> bool {
-        service.provider != "nomad" && (self.implicit_identities[1] || service.identity.is_some())
+        service.provider != "nomad" && (self.services.has_implicit_identity || service.identity.is_some())
     }
 }
 
@@ -116,7 +136,7 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
     }
     for task in unkept {
         let mut identities = task.identities.iter().filter(|one| one.name == "consul_default" && one.ttl > 0);
-        if let Some(identity) = identities.find(|one| !["", "noop"].contains(&&*one.change_mode)) {
+        if let Some(identity) = identities.find(|one| one.disturbs_task()) {
             problems.push(format!(
                 "task {:?} gets a {} at each JWT renewal, though Nomad never replaces its Consul token, even a dead one. \
                  Remove the identity's change_mode, and serve the task with a keeper companion",
@@ -124,10 +144,10 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
             ));
         }
     }
-    for service in group.all_services().filter(|_| cluster.client_lacks_token) {
+    for service in group.all_services() {
         let connect = &service.connect;
         let has_proxy = connect["SidecarService"].is_object() || connect["Gateway"].is_object();
-        if has_proxy && connect["SidecarTask"]["Driver"] != DRIVER {
+        if cluster.client_lacks_token && has_proxy && connect["SidecarTask"]["Driver"] != DRIVER {
             problems.push(format!(
                 "the proxy of service {:?} would start with an empty x-consul-token, as the Nomad client has no Consul token. \
                  Set consul.token in the client's configuration, or run the sidecar_task on the keeper driver",
@@ -142,16 +162,21 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
                 .into(),
         );
     }
-    if let Some(service) = services.first().filter(|_| cluster.predates(SAFE_DEREGISTRATION_SINCE)) {
+    if let Some(service) = services.first()
+        && cluster.predates(SAFE_DEREGISTRATION_SINCE)
+    {
         problems.push(format!(
             "Nomad before 1.9.1 deregisters service {:?} with a token that may be gone by then, which leaves it in the \
              catalog and blocks the node's other services. Upgrade Nomad, or use keeper's service block",
             service.name
         ));
     }
-    let in_use =
-        cluster.expiring_methods.iter().zip([tasks.len(), services.len()]).filter(|(_, users)| *users > 0);
-    if let Some(method) = in_use.into_iter().find_map(|(method, _)| method.as_ref()) {
+    let expiring_method = match (&cluster.tasks.expiring_method, &cluster.services.expiring_method) {
+        (Some(method), _) if !tasks.is_empty() => Some(method),
+        (_, Some(method)) if !services.is_empty() => Some(method),
+        _ => None,
+    };
+    if let Some(method) = expiring_method {
         problems.push(format!(
             "auth method {method:?} has a MaxTokenTTL, but Nomad logs in to it and never renews its tokens. Remove it there, \
              and set it on a method that only keeper uses"

@@ -1,5 +1,7 @@
 //! Whether the plugin is installed and loaded here, and what the kernel lets it enforce.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::findings::Findings;
@@ -23,15 +25,11 @@ pub fn check(
             return findings.skip("plugin", "none answers here, so no node is checked");
         }
         Err(error) => {
-            let dir =
-                agent.as_ref().ok().filter(|agent| agent.node_id().is_some()).map(AgentInfo::plugin_dir);
-            return findings.fail("plugin", match dir {
-                Some(dir) if matches!(dir.join(BINARY).try_exists(), Ok(false)) => {
-                    format!("it is not installed: run `{BINARY} install --plugin-dir {}`", dir.display())
-                }
-                Some(_) => format!("{error:#}. If the agent has not loaded it, add plugin \"{BINARY}\" {{}} and restart the agent"),
-                None => format!("{error:#}"),
-            });
+            let message = match agent {
+                Ok(agent) if agent.node_id().is_some() => missing_plugin_advice(&agent.plugin_dir(), error),
+                _ => format!("{error:#}"),
+            };
+            return findings.fail("plugin", message);
         }
     };
     let problems = status.upgrade_refused.iter().chain(&status.tasks.refused).cloned().collect();
@@ -49,14 +47,20 @@ pub fn check(
     }
 }
 
+fn missing_plugin_advice(plugin_dir: &Path, error: &anyhow::Error) -> String {
+    if let Ok(false) = plugin_dir.join(BINARY).try_exists() {
+        format!("it is not installed: run `{BINARY} install --plugin-dir {}`", plugin_dir.display())
+    } else {
+        format!(
+            "{error:#}. If the agent has not loaded it, add plugin \"{BINARY}\" {{}} and restart the agent"
+        )
+    }
+}
+
 pub fn check_tokens(findings: &mut Findings, status: &NodeStatus) {
     let degraded: Vec<_> = status.tasks.tokens.iter().filter(|token| token.fault.is_some()).collect();
-    let problem = degraded.first().map(|first| {
-        format!(
-            "{} are degraded; run `{BINARY} doctor {}` for one",
-            degraded.len(),
-            short(&first.owner.alloc_id)
-        )
-    });
-    findings.all_clear_or("tokens", "none is degraded", problem.into_iter().collect());
+    let Some(first) = degraded.first() else { return findings.ok("tokens", "none is degraded") };
+    let alloc = short(&first.owner.alloc_id);
+    findings
+        .fail("tokens", format!("{} are degraded; run `{BINARY} doctor {alloc}` for one", degraded.len()));
 }

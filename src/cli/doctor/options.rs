@@ -6,19 +6,31 @@ use serde_json::Value as Json;
 use crate::config::{Field, Shape, TaskOptions, Value};
 
 pub fn refusal(config: &Json) -> Option<String> {
-    let checked = as_nomad_sends(&TaskOptions::shape(), config)
-        .and_then(|sent| TaskOptions::decode(&sent)?.role().map(drop));
-    // What a variable stands for is known only on the node.
-    checked.err().map(|error| format!("{error:#}")).filter(|refusal| !refusal.contains("${"))
+    let error = check(config).err()?;
+    let refusal = format!("{error:#}");
+    // What a variable stands for is known only on the node, so a refusal that quotes one may be wrong.
+    if refusal.contains("${") { None } else { Some(refusal) }
+}
+
+fn check(config: &Json) -> Result<()> {
+    let sent = as_nomad_sends(&TaskOptions::shape(), config)?;
+    TaskOptions::decode(&sent)?.role()?;
+    Ok(())
 }
 
 /// A job has each block in a list, and its values as they were typed. Nomad converts them by the schema.
 fn as_nomad_sends(shape: &Shape, typed: &Json) -> Result<Json> {
-    let each = || typed.as_array().map_or(std::slice::from_ref(typed), Vec::as_slice).iter();
+    let blocks = match typed {
+        Json::Array(blocks) => blocks.as_slice(),
+        one => std::slice::from_ref(one),
+    };
     Ok(match shape {
         Shape::Attribute(kind) => converted(kind, typed),
-        Shape::Block(fields) => each().next().map(|one| block(fields, one)).transpose()?.unwrap_or_default(),
-        Shape::Blocks(fields) => each().map(|one| block(fields, one)).collect::<Result<_>>()?,
+        Shape::Block(fields) => match blocks.first() {
+            Some(first) => block(fields, first)?,
+            None => Json::Null,
+        },
+        Shape::Blocks(fields) => blocks.iter().map(|one| block(fields, one)).collect::<Result<_>>()?,
     })
 }
 

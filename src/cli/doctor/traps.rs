@@ -9,23 +9,23 @@ pub fn find(group: &Group) -> Vec<String> {
     let kept: Vec<_> = kept_tokens(group).collect();
     for task in &group.tasks {
         let token = kept.iter().find(|token| token.task.name == task.name);
-        let of_token =
-            token.map(|token| [of_identity(token), of_templates(token), of_services(group, token)].concat());
+        let mut of_task = Vec::new();
+        if let Some(token) = token {
+            of_task.extend(of_identity(token));
+            of_task.extend(of_templates(token));
+            of_task.extend(of_services(group, token));
+        }
+        of_task.extend(of_companion(group, task));
         let is_served = token.is_some_and(|token| token.companion.is_some());
-        let all = of_token
-            .into_iter()
-            .flatten()
-            .chain(of_companion(group, task))
-            .chain(of_serving(task, is_served));
-        let refusal = super::options::refusal(&task.config).filter(|_| is_ours(task));
-        let all = all.chain(refusal.map(|refusal| format!("would be refused at its start: {refusal}")));
-        traps.extend(all.map(|trap| format!("task {:?} {trap}", task.name)));
+        of_task.extend(of_serving(task, is_served));
+        if is_ours(task)
+            && let Some(refusal) = super::options::refusal(&task.config)
+        {
+            of_task.push(format!("would be refused at its start: {refusal}"));
+        }
+        traps.extend(of_task.iter().map(|trap| format!("task {:?} {trap}", task.name)));
     }
     traps
-}
-
-fn those_that_hold<const N: usize>(traps: [(bool, String); N]) -> Vec<String> {
-    traps.into_iter().filter_map(|(holds, trap)| holds.then_some(trap)).collect()
 }
 
 fn of_identity(token: &KeptToken) -> Vec<String> {
@@ -36,25 +36,27 @@ fn of_identity(token: &KeptToken) -> Vec<String> {
     };
     let block = format!("identity {:?}", identity.name);
     let place = if token.companion.is_some() { "its template" } else { "the consul block in its config" };
-    those_that_hold([
-        (!identity.file, format!("gets no JWT file. Add to {block}:\nfile = true")),
-        (
-            !identity.filepath.is_empty(),
-            format!(
-                "has its JWT where keeper does not look. Remove from {block}:\nfilepath = {:?}",
-                identity.filepath
-            ),
-        ),
-        (identity.ttl == 0, format!("has a JWT that Nomad never renews. Add to {block}:\nttl = \"1h\"")),
-        (
-            !["", "noop"].contains(&&*identity.change_mode),
-            format!(
-                "is disturbed at each JWT renewal, though its token stays the same. Move this, and any change_signal, from {block} to {place}:\n\
-                 change_mode = {:?}",
-                identity.change_mode
-            ),
-        ),
-    ])
+    let mut traps = Vec::new();
+    if !identity.file {
+        traps.push(format!("gets no JWT file. Add to {block}:\nfile = true"));
+    }
+    if !identity.filepath.is_empty() {
+        traps.push(format!(
+            "has its JWT where keeper does not look. Remove from {block}:\nfilepath = {:?}",
+            identity.filepath
+        ));
+    }
+    if identity.ttl == 0 {
+        traps.push(format!("has a JWT that Nomad never renews. Add to {block}:\nttl = \"1h\""));
+    }
+    if identity.disturbs_task() {
+        traps.push(format!(
+            "is disturbed at each JWT renewal, though its token stays the same. Move this, and any change_signal, \
+             from {block} to {place}:\nchange_mode = {:?}",
+            identity.change_mode
+        ));
+    }
+    traps
 }
 
 fn of_templates(token: &KeptToken) -> Vec<String> {
@@ -76,12 +78,13 @@ fn of_templates(token: &KeptToken) -> Vec<String> {
     templates.map(|template| trap(&template.dest_path)).collect()
 }
 
-fn of_services(group: &Group, token: &KeptToken) -> Vec<String> {
+fn of_services(group: &Group, token: &KeptToken) -> Option<String> {
     let is_unchecked = group.all_services().all(|service| service.checks.is_empty());
     let trap = "has keeper services, but no check that a deployment can see, so a broken release would count as healthy. \
         Add to the task:\nservice {\n  provider = \"nomad\"\n  port     = \"http\"\n  check {\n    type     = \"tcp\"\n    \
         interval = \"10s\"\n    timeout  = \"2s\"\n  }\n}";
-    those_that_hold([(is_unchecked && !token.options()["service"].is_null(), trap.into())])
+    let has_keeper_services = !token.options()["service"].is_null();
+    if has_keeper_services && is_unchecked { Some(trap.into()) } else { None }
 }
 
 fn of_companion(group: &Group, task: &Task) -> Vec<String> {
@@ -89,7 +92,9 @@ fn of_companion(group: &Group, task: &Task) -> Vec<String> {
     let mut traps: Vec<_> = unknown
         .map(|name| format!("serves {name:?}, which is no task of its group. Correct the name"))
         .collect();
-    if served_by(task).next().is_some() && !(task.lifecycle.hook == "prestart" && task.lifecycle.sidecar) {
+    let is_companion = served_by(task).next().is_some();
+    let is_prestart_sidecar = task.lifecycle.hook == "prestart" && task.lifecycle.sidecar;
+    if is_companion && !is_prestart_sidecar {
         traps.push("must start first and keep running. Add:\nlifecycle {\n  hook    = \"prestart\"\n  sidecar = true\n}".into());
     }
     traps
@@ -99,27 +104,24 @@ fn of_serving(task: &Task, is_served: bool) -> Vec<String> {
     // `${NOMAD_TASK_DIR}/consul.env.tpl` is the same file.
     let name = TEMPLATE.trim_start_matches("local");
     let has_template = task.templates.iter().any(|template| template.source_path.ends_with(name));
-    let hook = &task.lifecycle.hook;
-    those_that_hold([
-        (
-            is_served && !has_template,
-            format!(
-                "would start before it has its token, and hear of no new one. Add:\ntemplate {{\n  source      = {TEMPLATE:?}\n  \
-                 destination = \"secrets/consul.env\"\n  env         = true\n}}"
-            ),
-        ),
-        (
-            !is_served && has_template,
-            format!(
-                "has keeper's template, but no companion serves it. Add to one:\nserve = [{:?}]",
-                task.name
-            ),
-        ),
-        (
-            is_served && ["prestart", "poststop"].contains(&&**hook),
-            format!(
-                "is a {hook} task, which a companion cannot serve. Take it out of serve, and set:\ndriver = \"keeper\""
-            ),
-        ),
-    ])
+    let hook = task.lifecycle.hook.as_str();
+    let mut traps = Vec::new();
+    if is_served && !has_template {
+        traps.push(format!(
+            "would start before it has its token, and hear of no new one. Add:\ntemplate {{\n  source      = {TEMPLATE:?}\n  \
+             destination = \"secrets/consul.env\"\n  env         = true\n}}"
+        ));
+    }
+    if !is_served && has_template {
+        traps.push(format!(
+            "has keeper's template, but no companion serves it. Add to one:\nserve = [{:?}]",
+            task.name
+        ));
+    }
+    if is_served && matches!(hook, "prestart" | "poststop") {
+        traps.push(format!(
+            "is a {hook} task, which a companion cannot serve. Take it out of serve, and set:\ndriver = \"keeper\""
+        ));
+    }
+    traps
 }

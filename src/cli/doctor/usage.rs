@@ -32,7 +32,7 @@ pub fn is_ours(task: &Task) -> bool {
 }
 
 pub fn served_by(task: &Task) -> impl Iterator<Item = &str> {
-    let names = task.config["serve"].as_array().filter(|_| is_ours(task));
+    let names = if is_ours(task) { task.config["serve"].as_array() } else { None };
     names.into_iter().flatten().filter_map(Json::as_str).map(str::trim)
 }
 
