@@ -166,6 +166,14 @@ impl Dir {
         })
     }
 
+    /// Writes over a file of the same length. Unlike [`Self::put`], a reader may see part of each version.
+    pub fn overwrite(&self, path: &Path, content: &[u8], ownership: Ownership) -> Result<()> {
+        let (mut file, metadata) = self.open_file(path, OFlags::WRONLY)?;
+        ensure!(metadata.len() == content.len() as u64, "{:?} has another length", self.path.join(path));
+        ownership.apply(&file)?;
+        Ok(file.write_all(content)?)
+    }
+
     /// Has `create` make an entry under a fresh name, and moves it over `name`.
     pub fn replace(&self, name: impl AsRef<OsStr>, create: impl FnOnce(&str) -> Result<()>) -> Result<()> {
         let draft = format!(".keeper-{:016x}", fastrand::u64(..));

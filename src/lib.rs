@@ -3,36 +3,40 @@
 //! `docs/architecture.md` says what each module is for, and which may use which.
 
 pub mod cli;
+pub mod daemon;
+pub mod ipc;
 pub mod plugin;
 pub mod supervisor;
 pub mod sys;
 
+#[cfg(test)]
+mod architecture;
+mod background;
 mod config;
 mod consul;
+mod credential;
+mod delivery;
 mod dir;
 mod env;
 mod fault;
 #[cfg(test)]
 mod formats;
 mod http;
-mod identity;
+mod log;
 mod metrics;
 mod nomad;
 mod sandbox;
 mod secret;
+mod sockets;
 mod state;
 mod task;
 mod task_dir;
 mod time;
-mod word;
+mod wire;
 
-/// Runs file I/O off the runtime's one thread, so that a slow disk delays no other task.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        Err(error) => std::panic::resume_unwind(error.into_panic()),
-    }
-}
+/// The name that jobs use.
+const DRIVER: &str = "keeper";
+const BINARY: &str = "nomad-driver-keeper";
 
 /// Property tests give the same verdict on every run.
 #[cfg(test)]

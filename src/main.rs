@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use nomad_driver_keeper::{cli, plugin, supervisor, sys};
+use nomad_driver_keeper::{cli, daemon, plugin, supervisor, sys};
 
 /// A build can be given another version, as the upgrade tests do.
 const VERSION: &str = match option_env!("KEEPER_VERSION") {
@@ -13,6 +13,8 @@ fn main() -> ExitCode {
     // A supervisor must stay small and have one thread, so it builds no parser and no runtime.
     let outcome = if first_argument.as_ref().is_some_and(|mode| mode == supervisor::MODE) {
         supervisor::run().map(|()| ExitCode::SUCCESS)
+    } else if first_argument.as_ref().is_some_and(|mode| mode == daemon::MODE) {
+        block_on(daemon::run(VERSION)).map(|()| ExitCode::SUCCESS)
     } else if first_argument.is_none() && plugin::is_launched_by_nomad() {
         block_on(plugin::run(VERSION)).map(|()| ExitCode::SUCCESS)
     } else {
@@ -26,5 +28,10 @@ fn main() -> ExitCode {
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     sys::use_built_in_resolver();
-    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?.block_on(work)
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let outcome = runtime.block_on(work);
+    // File I/O that hangs must not keep the process from ending.
+    runtime.shutdown_background();
+    outcome
 }

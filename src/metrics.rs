@@ -1,14 +1,13 @@
-//! What the plugin counts as it goes. Gauges are read from the live state at each scrape.
+//! What the daemon counts as it goes. Gauges are read from the live state at each scrape.
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
-use serde::Serialize;
 
 use crate::fault::Cause;
-use crate::word::word;
+use crate::state::Reason;
 
-type ByLabel = Family<[(&'static str, String); 1], Counter>;
+type ByLabel = Family<[(&'static str, &'static str); 1], Counter>;
 
 #[derive(Default)]
 pub struct Counters {
@@ -21,12 +20,12 @@ impl Counters {
     pub fn login(&self, failure: Option<Cause>) {
         match failure {
             None => self.logins.inc(),
-            Some(cause) => self.login_failures.get_or_create(&[("cause", word(cause))]).inc(),
+            Some(cause) => self.login_failures.get_or_create(&[("cause", cause.into_str())]).inc(),
         };
     }
 
-    pub fn rotation(&self, reason: impl Serialize) {
-        self.rotations.get_or_create(&[("reason", word(reason))]).inc();
+    pub fn rotation(&self, reason: Reason) {
+        self.rotations.get_or_create(&[("reason", reason.into_str())]).inc();
     }
 
     pub fn register(&self, registry: &mut Registry) {

@@ -1,4 +1,4 @@
-//! A clock that survives a restart of the plugin, and the pure arithmetic of pacing.
+//! A clock that survives a restart of the daemon, and the pure arithmetic of pacing.
 
 use std::ops::Add;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 pub struct Moment(u64);
 
 impl Moment {
-    /// Due whatever the time is.
-    pub const AT_ONCE: Self = Self(0);
+    /// The boot itself, so whatever is due then is due now.
+    pub const ZERO: Self = Self(0);
 
     pub fn now() -> Self {
-        Self::AT_ONCE + clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+        Self::ZERO + clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
     }
 
     pub fn rounded_down(self, step: Duration) -> Self {
@@ -36,6 +36,25 @@ impl Add<Duration> for Moment {
     }
 }
 
+/// Where a loop gets the time. Timers are Tokio's, so a test that pauses Tokio passes a clock that follows it.
+#[derive(Clone, Copy)]
+pub struct Clock(pub fn() -> Moment);
+
+impl Clock {
+    pub const BOOT: Self = Self(Moment::now);
+
+    pub fn now(self) -> Moment {
+        (self.0)()
+    }
+
+    pub async fn sleep_until(self, moment: Moment) {
+        let wait = moment.since(self.now());
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+    }
+}
+
 /// Exponential backoff whose jitter stays wide at the ceiling, when a fleet needs it most.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Backoff {
@@ -46,10 +65,12 @@ pub struct Backoff {
 impl Backoff {
     const FIRST: Duration = Duration::from_millis(100);
 
-    pub fn fail(&mut self, now: Moment, ceiling: Duration, random: &mut fastrand::Rng) {
+    /// Returns the number of failures in a row.
+    pub fn fail(&mut self, now: Moment, ceiling: Duration, random: &mut fastrand::Rng) -> u32 {
         let longest = Self::FIRST.saturating_mul(1 << self.failures.min(20)).min(ceiling);
         self.failures = self.failures.saturating_add(1);
         self.due = now + longest.mul_f64(0.5 + random.f64() / 2.0);
+        self.failures
     }
 }
 
@@ -63,11 +84,11 @@ pub struct Rate {
 
 impl Rate {
     pub const fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst, paid_until: Moment::AT_ONCE }
+        Self { interval, burst, paid_until: Moment::ZERO }
     }
 
     pub fn allowed_at(&self) -> Moment {
-        Moment::AT_ONCE + self.paid_until.since(Moment::AT_ONCE + self.interval * (self.burst - 1))
+        Moment::ZERO + self.paid_until.since(Moment::ZERO + self.interval * (self.burst - 1))
     }
 
     pub fn spend(&mut self, now: Moment) {
@@ -91,10 +112,7 @@ impl Pacer {
 }
 
 pub async fn sleep_until(moment: Moment) {
-    let wait = moment.since(Moment::now());
-    if !wait.is_zero() {
-        tokio::time::sleep(wait).await;
-    }
+    Clock::BOOT.sleep_until(moment).await
 }
 
 #[cfg(test)]
@@ -111,16 +129,16 @@ mod tests {
             let (ceiling, mut random) = (Duration::from_secs(seconds), fastrand::Rng::with_seed(seed));
             let mut backoff = Backoff::default();
             for _ in 0..70 {
-                backoff.fail(Moment::AT_ONCE, ceiling, &mut random);
-                prop_assert!(backoff.due.since(Moment::AT_ONCE) <= ceiling);
+                backoff.fail(Moment::ZERO, ceiling, &mut random);
+                prop_assert!(backoff.due.since(Moment::ZERO) <= ceiling);
             }
-            prop_assert!(backoff.due.since(Moment::AT_ONCE) >= ceiling / 2);
+            prop_assert!(backoff.due.since(Moment::ZERO) >= ceiling / 2);
         }
 
         #[test]
         fn a_greedy_user_gets_the_burst_and_then_the_rate(burst in 1..20u32, extra in 0..20u32) {
             let interval = Duration::from_secs(3);
-            let start = Moment::AT_ONCE + Duration::from_secs(1000);
+            let start = Moment::ZERO + Duration::from_secs(1000);
             let (mut rate, mut now) = (Rate::new(interval, burst), start);
             for _ in 0..burst + extra {
                 now = now.max(rate.allowed_at());

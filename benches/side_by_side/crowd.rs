@@ -60,16 +60,16 @@ fn amid_churn<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// The plugin's share of a core, and its requests a second, over two rounds of blocking queries.
+/// The plugin's and the daemon's share of a core, and its requests a second, over two rounds of blocking queries.
 fn load(cluster: &Cluster) -> String {
     let before = metric(REQUESTS).unwrap();
-    let share = cpu(&[cluster.plugin_pid()], Duration::from_secs(124));
+    let share = cpu(&keeper(cluster), Duration::from_secs(124));
     format!("{share:.2} % of a core, {:.1} requests/s", (metric(REQUESTS).unwrap() - before) / 124.0)
 }
 
 fn connections(cluster: &Cluster) -> usize {
     let sockets = shell("ss -Htnp state established '( dport = :8500 or dport = :8501 )'");
-    sockets.matches(&format!("pid={},", cluster.plugin_pid())).count()
+    sockets.matches(&format!("pid={},", cluster.daemon_pid())).count()
 }
 
 pub fn fifty(cluster: &Cluster) {
@@ -79,13 +79,13 @@ pub fn fifty(cluster: &Cluster) {
 }
 
 pub fn five_hundred(cluster: &Cluster) {
-    configure(cluster, DRIVER_LOGS, "log_level = \"debug\"");
-    let plugin = cluster.plugin_pid();
-    let before = memory(&[plugin]);
+    configure(cluster, DRIVER_LOGS, "");
+    let ours = keeper(cluster);
+    let before = memory(&ours);
     let [_, allocs] = [50, 500].map(|count| {
         clear(cluster);
         let Launched { allocs, millis, .. } = launch(cluster, count, stopwatch());
-        let each = (memory(&[vec![plugin], supervisors()].concat()) - before) / count as f64;
+        let each = (memory(&[ours.clone(), supervisors()].concat()) - before) / count as f64;
         state(
             &format!("Starting {count} tasks, for each"),
             &format!("{:.1} ms, {each:.3} MiB", millis / count as f64),
@@ -94,8 +94,7 @@ pub fn five_hundred(cluster: &Cluster) {
     });
 
     sleep(QUIET);
-    let resident = shell(&format!("awk '/VmRSS/ {{ print int($2 / 1024) }}' /proc/{plugin}/status"));
-    state("500 idle tasks, the plugin", &format!("{}, {resident} MiB resident", load(cluster)));
+    state("500 idle tasks, plugin and daemon", &format!("{}, {:.0} MiB", load(cluster), memory(&ours)));
     let (mut delays, mut most) = (Vec::new(), 0);
     for alloc in allocs.iter().skip(99).step_by(200) {
         delays.extend(revoke(cluster, [alloc]));
@@ -115,14 +114,13 @@ pub fn five_hundred(cluster: &Cluster) {
         );
     });
 
-    let recoveries = || cluster.log().matches("nomad-driver-keeper: recovered").count();
-    let recovered = recoveries();
+    let daemon = cluster.daemon_pid();
     cluster.install(&std::env::var("KEEPER_BIN").unwrap());
-    while fs::exists(format!("/proc/{plugin}")).unwrap() {
+    while fs::read_to_string(cluster.path("keeper/lock")).unwrap() == daemon.to_string() {
         sleep(Duration::from_millis(2));
     }
-    let time = millis(|| until(|| metric(REQUESTS) >= Some(500.0) && recoveries() == recovered + 500));
-    state("Upgrade under 500 tasks, until all are recovered and watched", &format!("{time:.0} ms"));
+    let time = millis(|| until(|| metric(REQUESTS) >= Some(500.0)));
+    state("Upgrade under 500 tasks, until all are watched", &format!("{time:.0} ms"));
 
     configure(cluster, &format!("{DRIVER_LOGS}\n{HTTPS}"), "");
     allocs.iter().step_by(50).for_each(|alloc| until(|| alloc.runs_commands("t")));
@@ -145,7 +143,7 @@ pub fn five_hundred(cluster: &Cluster) {
 
 pub fn short_lives(cluster: &Cluster) {
     configure(cluster, DRIVER_LOGS, "");
-    let plugin = cluster.plugin_pid();
+    let (ours, daemon) = (keeper(cluster), cluster.daemon_pid());
     let after = |waves| {
         for _ in 0..waves {
             launch(cluster, 100, Task::program("t", "/bin/true", &[]).jwt_ttl("1h"));
@@ -154,11 +152,11 @@ pub fn short_lives(cluster: &Cluster) {
         // Parked queries and idle connections run out.
         sleep(QUIET);
         let count = |what: &str| shell(&format!("find {what} -mindepth 1 | wc -l"));
-        let (descriptors, files) = (count(&format!("/proc/{plugin}/fd")), count(&cluster.path("keeper")));
-        let (all, heap) = (memory(&[plugin]), heap(&[plugin]));
+        let (descriptors, files) = (count(&format!("/proc/{daemon}/fd")), count(&cluster.path("keeper")));
+        let (all, heap) = (memory(&ours), heap(&ours));
         format!("{all:.1} MiB, {heap:.1} of it heap, {descriptors} descriptors, {files} entries in state_dir")
     };
-    state("The plugin after 100 short tasks", &after(1));
-    state("The plugin after 1,000", &after(9));
-    state("The plugin after 3,000", &after(20));
+    state("Plugin and daemon after 100 short tasks", &after(1));
+    state("Plugin and daemon after 1,000", &after(9));
+    state("Plugin and daemon after 3,000", &after(20));
 }

@@ -62,6 +62,11 @@ fn mebibytes(pids: &[u32], field: &str) -> f64 {
     pids.iter().map(kib).sum::<f64>() / 1024.0
 }
 
+/// The plugin and the daemon.
+pub fn keeper(cluster: &Cluster) -> Vec<u32> {
+    vec![cluster.plugin_pid(), cluster.daemon_pid()]
+}
+
 pub fn supervisors() -> Vec<u32> {
     processes(|line| line.starts_with("nomad-driver-keeper supervise"))
 }

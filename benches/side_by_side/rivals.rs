@@ -27,7 +27,7 @@ pub fn memory(cluster: &Cluster) {
         let logmons = processes(|line| line.ends_with(" logmon") && !option.is_empty());
         let theirs = measure::memory(&[executors(), logmons].concat());
         clear(cluster);
-        let plugin = [cluster.plugin_pid()];
+        let plugin = keeper(cluster);
         let before = measure::memory(&plugin);
         launch(cluster, 50, sleeper(1));
         let ours = measure::memory(&[&plugin[..], &supervisors()].concat()) - before;
@@ -130,7 +130,7 @@ pub fn stats(cluster: &Cluster) {
     configure(cluster, "", crate::STATISTICS);
     let shares = alternate(1, |side| {
         launch(cluster, 50, sleeper(side));
-        let helpers = [executors(), supervisors(), vec![cluster.plugin_pid(), cluster.pid("nomad")]].concat();
+        let helpers = [executors(), supervisors(), keeper(cluster), vec![cluster.pid("nomad")]].concat();
         let share = cpu(&helpers, Duration::from_secs(20));
         clear(cluster);
         share

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 
 use crate::config::{ConsulOptions, decode};
 use crate::consul::{Consul, Settings};
+use crate::daemon::{NodeStatus, ask_status};
 use crate::env::variable;
-use crate::plugin::{NodeStatus, ask_status};
 use crate::secret::Secret;
 
 pub struct Clients {

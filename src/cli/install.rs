@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::output::print;
-use crate::plugin::{self, BINARY, Trial};
+use crate::BINARY;
+use crate::daemon::{self, Trial};
 
 pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
     // An agent that starts meanwhile runs every program in plugin_dir, but looks into no directory there.
@@ -22,8 +23,8 @@ pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
         fs::copy("/proc/self/exe", &draft)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
         File::open(&draft)?.sync_all()?;
-        let trial = plugin::ask_trial(&state_dir).await.unwrap_or(Trial { state_dir, config: Vec::new() });
-        let version = plugin::vet(&draft, &trial).await?;
+        let trial = daemon::ask_trial(&state_dir).await.unwrap_or(Trial { state_dir, config: Vec::new() });
+        let version = daemon::vet(&draft, &trial).await?;
         fs::rename(&draft, &target)?;
         File::open(plugin_dir)?.sync_all()?;
         anyhow::Ok(version)

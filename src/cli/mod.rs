@@ -14,7 +14,8 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::output::Format;
-use crate::plugin::{BINARY, Trial};
+use crate::BINARY;
+use crate::daemon::Trial;
 
 /// A Nomad task driver that gives each task its own Consul token and keeps it working.
 ///

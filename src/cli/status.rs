@@ -1,13 +1,12 @@
-//! `status` and `rotate`, which ask the running plugin.
+//! `status` and `rotate`, which ask the daemon.
 
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::output::{Format, plain, plain_lines, print, print_json, print_table, progress, short, span};
-use crate::plugin::{NodeStatus, Rotated, ask_rotate, ask_status};
-use crate::task::TokenStatus;
-use crate::word::word;
+use crate::credential::TokenStatus;
+use crate::daemon::{NodeStatus, Rotated, ask_rotate, ask_status};
 
 const HEADER: [&str; 10] =
     ["ALLOC", "JOB", "TASK", "STATE", "ACCESSOR", "AGE", "EXPIRES", "ROTATIONS", "LAST CHANGE", "PENDING"];
@@ -18,14 +17,14 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
         print_json(&status)?;
         return Ok(true);
     }
-    let NodeStatus { version, sandbox, consul, consul_fault, upgrade_refused, tasks, .. } = status;
-    let address = consul.address.unwrap_or_default();
+    let NodeStatus { version, consul, consul_fault, state_dir_fault, upgrade_refused, refused, .. } = &status;
+    let address = consul.address.as_deref().unwrap_or_default();
     print(format!(
         "keeper {version}, sandbox {}, Consul at {address}, {} kept tokens\n",
-        word(sandbox),
-        tasks.tokens.len()
+        status.sandbox.into_str(),
+        status.tokens.len()
     ));
-    let others = tasks.other_tasks.iter().map(|other| {
+    let others = status.other_tasks.iter().map(|other| {
         let mut row = HEADER.map(|_| "-".to_owned());
         let state = if other.is_companion { "companion" } else { "no token" };
         row[..4].clone_from_slice(&[
@@ -36,15 +35,18 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
         ]);
         row
     });
-    print_table(HEADER, tasks.tokens.iter().map(row).chain(others));
+    print_table(HEADER, status.tokens.iter().map(row).chain(others));
 
-    for remark in consul_fault.iter().chain(&upgrade_refused).chain(&tasks.refused) {
+    if !status.has_agent {
+        print("\nNo Nomad agent is connected. Tokens are kept all the same.");
+    }
+    for remark in consul_fault.iter().chain(state_dir_fault).chain(upgrade_refused).chain(refused) {
         print(format!("\n{}", plain_lines(remark, "")));
     }
-    for token in &tasks.tokens {
+    for token in &status.tokens {
         // An outage gives every task the same fault, which has been printed once above.
         if let Some(fault) = &token.fault
-            && token.fault != consul_fault
+            && token.fault != *consul_fault
         {
             print(format!("\n{}: {}", task_label(token), plain_lines(fault, "")));
         }
@@ -70,12 +72,12 @@ fn row(token: &TokenStatus) -> [String; 10] {
         short(&token.owner.alloc_id),
         token.owner.job.clone(),
         token.owner.task.clone(),
-        word(token.state),
+        token.state.into_str().into(),
         or_dash(token.accessor.as_deref().map(short)),
         or_dash(token.age_seconds.map(span)),
         or_dash(token.expires_in_seconds.map(|seconds| format!("in {}", span(seconds)))),
         token.rotations.to_string(),
-        or_dash(change.map(|(ago, reason)| format!("{} ago, {}", span(ago), word(reason)))),
+        or_dash(change.map(|(ago, reason)| format!("{} ago, {}", span(ago), reason.into_str()))),
         if pending.is_empty() { "-".into() } else { pending.join(", ") },
     ]
 }

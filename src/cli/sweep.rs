@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::{consul_from_environment, operator_token};
 use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
-use crate::consul::{Agent, Consul, Owner, Scope};
+use crate::consul::{Agent, Consul};
+use crate::credential::Condition;
+use crate::daemon::{NodeStatus, ask_status};
 use crate::fault::Fault;
 use crate::nomad::Nomad;
-use crate::plugin::ask_status;
 use crate::secret::Secret;
-use crate::task::{Status, TokenState};
+use crate::state::{Owner, Scope};
 
 #[derive(clap::Args)]
 pub struct SweepArgs {
@@ -131,13 +132,10 @@ async fn find_orphans(
     let mut superseded = HashSet::new();
     match ask_status(state_dir).await {
         // A record that cannot be read could hold any token.
-        Ok(status) if !status.tasks.refused.is_empty() => {
+        Ok(status) if !status.refused.is_empty() => {
             outcome.running_tasks_unchecked = Some("the plugin cannot read a record; see `status`".into());
         }
-        Ok(status) if !lists_held_tokens(&status.tasks) => {
-            outcome.running_tasks_unchecked = Some("the plugin is an older release; upgrade it".into());
-        }
-        Ok(status) => superseded = superseded_tokens(tokens, &status.tasks),
+        Ok(status) => superseded = superseded_tokens(tokens, &status),
         Err(error) => outcome.running_tasks_unchecked = Some(format!("{error:#}")),
     }
 
@@ -187,21 +185,17 @@ async fn living_allocations(
     Ok(living)
 }
 
-fn lists_held_tokens(status: &Status) -> bool {
-    status.tokens.iter().all(|task| task.accessor.is_none() || !task.held_accessors.is_empty())
-}
-
 /// The accessors of tokens that the plugin's tasks once had, and that the plugin has let go of.
 ///
 /// A login's token is in Consul before the plugin has the reply, so a token that the plugin does not hold
 /// may be about to be used. A task logs in for one token at a time, so this is never true of a token that
 /// is older than the task's current one.
-fn superseded_tokens(tokens: &HashMap<String, KeeperToken>, status: &Status) -> HashSet<String> {
+fn superseded_tokens(tokens: &HashMap<String, KeeperToken>, status: &NodeStatus) -> HashSet<String> {
     let held: HashSet<_> = status.tokens.iter().flat_map(|task| &task.held_accessors).collect();
     let mut current_indexes = BTreeMap::new();
     for task in &status.tokens {
         // In any other state the process may not have heard of its current token yet.
-        if task.state == TokenState::Ok
+        if task.state == Condition::Ok
             && let Some(current) = task.accessor.as_ref().and_then(|accessor| tokens.get(accessor))
         {
             current_indexes.insert(&task.owner, current.listed.create_index);

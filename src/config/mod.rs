@@ -9,7 +9,7 @@ mod values;
 pub use plugin::{ConsulOptions, LogCollection, PluginOptions};
 pub use schema::{Field, Shape, Value, decode};
 pub use task::{
-    ChangeMode, CheckKind, CheckOptions, FileOptions, LogOptions, Role, ScriptOptions, ServiceOptions,
-    TaskOptions, TokenOptions,
+    ChangeMode, CheckKind, CheckOptions, LogOptions, Role, ScriptOptions, ServiceOptions, TaskOptions,
+    TokenOptions,
 };
 pub use values::{Access, Capability, Name, Signal, Unveil};

@@ -79,8 +79,9 @@ options! {
         splay: Option<Duration>,
         /// How a restart asks the process to end.
         kill_signal: Signal = "SIGINT",
-        /// How long a restart waits before it kills the process.
-        kill_timeout: Duration = "5s",
+        /// How long a restart waits before it kills the process. The default is the most that a Nomad
+        /// client grants a task by default.
+        kill_timeout: Duration = "30s",
         /// How long a replaced token stays valid after the notice, unless it expires first.
         logout_delay: Duration = "1m",
         /// Sets `CONSUL_HTTP_TOKEN` and `CONSUL_TOKEN` in the process. Falls back on whether `change_mode`
@@ -109,7 +110,6 @@ choice! {
 }
 
 options! {
-    #[derive(Serialize, Deserialize)]
     pub struct ScriptOptions {
         /// Runs inside the task's sandbox, as its user.
         command: String,
@@ -121,7 +121,6 @@ options! {
 }
 
 options! {
-    #[derive(Serialize, Deserialize)]
     pub struct FileOptions {
         /// A path in the task's directory; with `serve`, in the served task's `secrets/`.
         destination: TaskPath,
@@ -286,6 +285,12 @@ impl TokenOptions {
                 !is_jwt && taken.insert(path.to_owned()),
                 "{path:?} is already written; choose another destination"
             );
+            if let Some(other) = taken
+                .iter()
+                .find(|other| *other != path && (other.starts_with(path) || path.starts_with(other)))
+            {
+                bail!("{path:?} and {other:?} cannot both be files; choose another destination");
+            }
             ensure!(
                 data.len() <= LARGEST_FILE,
                 "the data for {path:?} is over 256 KiB; move the rest to a template"
@@ -338,6 +343,7 @@ mod tests {
             (with(json!({"file": [{"data": "x"}]})), "consul: file: destination: this option is required"),
             (with(json!({"file": [file("secrets/consul_token")]})), "already written"),
             (with(json!({"file": [file("local/a"), file("./local/a")]})), "already written"),
+            (with(json!({"file": [file("local/a"), file("local/a/b")]})), "cannot both be files"),
             (json!({"serve": ["a"], "consul": {"file": [file("local/a")]}}), "stays in its secrets/"),
         ] {
             let message = refusal(config);

@@ -1,11 +1,12 @@
 //! Calls to one Consul agent.
 //!
 //! An agent accepts 200 connections from an address, and Nomad shares ours. Over HTTP/1.1 each call
-//! in flight is one connection, so the budget is kept by counting calls: 4 logins, 4 other calls and,
-//! in `watch`, 3 polls and 50 parked watches. The rest of the 64 is slack for the pool.
+//! in flight is one connection, so the budget is kept by counting calls: 4 logins, 4 other calls about
+//! tokens, 3 about services and, in `watch`, 3 polls and 50 parked watches.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -17,14 +18,20 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use super::login::{Login, Meta, Urgency};
 use super::refusal::{self, Refusal};
-use super::{Home, Login, Meta, Requester, Scope, Token};
 use crate::fault::{Cause, Fault};
 use crate::http::{Address, Pem, basic_auth};
 use crate::secret::Secret;
+use crate::state::{Home, Scope, Token};
 
 const LOGINS: usize = 4;
 const CALLS: usize = 4;
+/// They queue apart, so that no number of services keeps a token waiting.
+const SERVICE_CALLS: usize = 3;
+/// A login that takes longer gives its turn to the next, so that one that hangs holds up no other.
+const LOGIN_OVERDUE_AFTER: Duration = Duration::from_secs(3);
+const MOST_OVERDUE_LOGINS: usize = 64;
 /// Above the 7 s for which Consul holds a call while it has no leader.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Above Consul's own 60 s between agents: giving up on a login that then succeeds leaks its token.
@@ -38,7 +45,9 @@ pub struct Agent {
     clients: Mutex<Clients>,
     logins: Semaphore,
     renewals: Semaphore,
+    overdue_logins: Semaphore,
     calls: Semaphore,
+    service_calls: Semaphore,
     sent: AtomicU64,
 }
 
@@ -54,13 +63,6 @@ pub(super) enum Connection {
     Shared,
     /// One HTTP/2 connection that only watches use, so that they cannot take a login's stream.
     Multiplexed(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Urgency {
-    /// A task waits to start.
-    First,
-    Renewal,
 }
 
 #[derive(Clone, Copy)]
@@ -117,7 +119,9 @@ impl Agent {
             clients: Mutex::default(),
             logins: Semaphore::new(LOGINS),
             renewals: Semaphore::new(LOGINS - 1),
+            overdue_logins: Semaphore::new(MOST_OVERDUE_LOGINS),
             calls: Semaphore::new(CALLS),
+            service_calls: Semaphore::new(SERVICE_CALLS),
             sent: AtomicU64::new(0),
         }
     }
@@ -127,19 +131,30 @@ impl Agent {
     }
 
     pub(super) fn calls_in_flight(&self) -> usize {
-        LOGINS + CALLS - self.logins.available_permits() - self.calls.available_permits()
+        let queues = [&self.logins, &self.overdue_logins, &self.calls, &self.service_calls];
+        let free: usize = queues.into_iter().map(Semaphore::available_permits).sum();
+        LOGINS + MOST_OVERDUE_LOGINS + CALLS + SERVICE_CALLS - free
     }
 
     pub(super) async fn login(&self, method: &str, login: &Login<'_>) -> Result<Token, Fault> {
         // Renewals queue apart, so a first login never waits behind more than a few of them.
-        let _queue =
+        let renewal_turn =
             if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
-        let _turn = self.logins.acquire().await;
-        let meta = Meta { requested_by: Requester::Keeper, owner: login.owner.clone() };
+        let turn = self.logins.acquire().await;
+        let meta = Meta::of(login.owner);
         let request =
             self.request(Connection::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
         let request = request.json(&LoginRequest { auth_method: method, bearer_token: login.jwt, meta });
-        let reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)).await?;
+        let give_up_turn = async {
+            tokio::time::sleep(LOGIN_OVERDUE_AFTER).await;
+            let _overdue = self.overdue_logins.acquire().await;
+            drop((turn, renewal_turn));
+            std::future::pending::<Infallible>().await
+        };
+        let reply = tokio::select! {
+            reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)) => reply?,
+            never = give_up_turn => match never {},
+        };
         let reply: TokenReply = reply.map_err(|refusal| refusal.login_fault(method))?.json()?;
 
         // It goes into headers, env files and JSON as it is; and an empty one would mean the agent's own.
@@ -245,6 +260,18 @@ impl Agent {
     ) -> Result<Result<Reply, Refusal>, Fault> {
         let _turn = self.calls.acquire().await;
         self.send(complete(self.request(Connection::Shared, method, path, token)?), token).await
+    }
+
+    /// Like [`Self::call`], for a call about services.
+    pub(super) async fn service_call(
+        &self,
+        method: Method,
+        path: &[&str],
+        token: &Secret,
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Result<Reply, Refusal>, Fault> {
+        let _turn = self.service_calls.acquire().await;
+        self.send(complete(self.request(Connection::Shared, method, path, Some(token))?), Some(token)).await
     }
 
     fn request(

@@ -1,19 +1,18 @@
 //! Services and their checks on the local agent.
-//!
-//! The agent remembers the token that registered a service and uses it for every later write to the
-//! catalog. So a service is registered again with each new token, and deregistered while it lives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::future::join_all;
 use reqwest::Method;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 
-use super::{Agent, Token};
-use crate::fault::{Cause, Fault};
+use super::agent::Agent;
+use crate::fault::Fault;
+use crate::state::{Registration, Token};
 
 /// In the shape that Consul's API takes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Service {
     #[serde(rename = "ID")]
@@ -27,7 +26,7 @@ pub struct Service {
 }
 
 /// One of `http`, `tcp` and `grpc` is set; Consul reads an empty string as absent.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Check {
     #[serde(rename = "CheckID")]
@@ -53,61 +52,62 @@ pub struct Check {
 pub struct FailingCheck {
     pub name: String,
     pub service_name: String,
+    #[serde(rename = "ServiceID")]
+    pub service_id: String,
     /// Empty until the check has run once.
     pub output: String,
 }
 
 impl Agent {
-    pub async fn register(&self, token: &Token, services: &[Service]) -> Result<(), Fault> {
-        let register = async |service: &Service| {
-            let reply =
-                self.call(Method::PUT, &["agent", "service", "register"], Some(&token.secret), |to| {
-                    to.query(&token.scope).query(&[("replace-existing-checks", "true")]).json(service)
-                });
-            reply.await?.map(drop).map_err(|refusal| refusal.registration_fault(&service.name))
-        };
-        worst(join_all(services.iter().map(register)).await)
+    /// Checks that others have added to the service stay, such as that of `consul maint`.
+    pub async fn register(&self, token: &Token, service: &Registration) -> Result<(), Fault> {
+        self.put_definition(token, service, "service", &service.body).await?;
+        for check in service.checks.values() {
+            self.put_definition(token, service, "check", check).await?;
+        }
+        Ok(())
     }
 
-    pub async fn deregister(&self, token: &Token, services: &[Service]) -> Result<(), Fault> {
-        let deregister = async |service: &Service| {
-            let path = ["agent", "service", "deregister", &service.id];
-            match self.call(Method::PUT, &path, Some(&token.secret), |to| to.query(&token.scope)).await? {
-                Err(refusal) if !refusal.is_unknown_service() => {
-                    Err(refusal.registration_fault(&service.name))
-                }
-                _ => Ok(()),
-            }
-        };
-        worst(join_all(services.iter().map(deregister)).await)
-    }
-
-    /// The critical checks of `services`, by id.
-    pub async fn failing_checks(
+    async fn put_definition(
         &self,
         token: &Token,
-        services: &[Service],
-    ) -> Result<BTreeMap<String, FailingCheck>, Fault> {
-        let reply = self.call(Method::GET, &["agent", "checks"], Some(&token.secret), |to| {
+        service: &Registration,
+        kind: &str,
+        body: &Json,
+    ) -> Result<(), Fault> {
+        let (path, scope) = (["agent", kind, "register"], service.scope.as_ref().unwrap_or(&token.scope));
+        match self.service_call(Method::PUT, &path, &token.secret, |to| to.query(scope).json(body)).await? {
+            Ok(_) => Ok(()),
+            Err(refusal) => Err(refusal.registration_fault(&service.name)),
+        }
+    }
+
+    pub async fn deregister(&self, token: &Token, service: &Registration) -> Result<(), Fault> {
+        let path = ["agent", "service", "deregister", &service.id];
+        let scope = service.scope.as_ref().unwrap_or(&token.scope);
+        match self.service_call(Method::PUT, &path, &token.secret, |to| to.query(scope)).await? {
+            Err(refusal) if !refusal.is_unknown_service() => Err(refusal.registration_fault(&service.name)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The ids of the agent's services that the token may read.
+    pub async fn service_ids(&self, token: &Token) -> Result<BTreeSet<String>, Fault> {
+        let reply = self
+            .service_call(Method::GET, &["agent", "services"], &token.secret, |to| to.query(&token.scope));
+        let services: BTreeMap<String, IgnoredAny> =
+            reply.await?.map_err(|refusal| refusal.fault())?.json()?;
+        Ok(services.into_keys().collect())
+    }
+
+    /// The critical checks that the token may read and that have run, by id.
+    pub async fn failing_checks(&self, token: &Token) -> Result<BTreeMap<String, FailingCheck>, Fault> {
+        let reply = self.service_call(Method::GET, &["agent", "checks"], &token.secret, |to| {
             to.query(&token.scope).query(&[("filter", "Status == critical")])
         });
         let mut checks: BTreeMap<String, FailingCheck> =
             reply.await?.map_err(|refusal| refusal.fault())?.json()?;
-        let is_ours =
-            |id: &String| services.iter().flat_map(|service| &service.checks).any(|check| check.id == *id);
-        checks.retain(|id, check| is_ours(id) && !check.output.is_empty());
+        checks.retain(|_, check| !check.output.is_empty());
         Ok(checks)
-    }
-}
-
-/// Every service has been tried. A fault that may pass wins, since it calls for another attempt soon.
-fn worst(results: Vec<Result<(), Fault>>) -> Result<(), Fault> {
-    let faults: Vec<Fault> = results.into_iter().filter_map(Result::err).collect();
-    match faults.iter().find(|fault| fault.is_transient()) {
-        Some(passing) => Err(passing.clone()),
-        None if faults.is_empty() => Ok(()),
-        None => {
-            Err(Cause::Denied.because(faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ")))
-        }
     }
 }

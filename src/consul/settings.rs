@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Scope;
 use crate::config::{ConsulOptions, Name};
 use crate::env::flag;
 use crate::http::{Address, Tls};
 use crate::secret::Secret;
+use crate::state::Scope;
 
 pub struct Settings {
     pub local: Address,

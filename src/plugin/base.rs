@@ -1,42 +1,54 @@
-//! What Nomad asks of every plugin, and coming to life once it has configured us.
+//! What Nomad asks of every plugin.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Result;
+use tokio::time::timeout;
 use tonic::{Request, Response, Status};
-use tracing::{error, info};
 
-use super::wire::base::base_plugin_server::BasePlugin;
-use super::wire::base::*;
-use super::wire::plugin::Empty;
-use super::wire::plugin::grpc_controller_server::GrpcController;
-use super::{DRIVER, Plugin, Service, control, convert, scrape, upgrade};
-use crate::config::{self, PluginOptions};
-use crate::consul::Settings;
-use crate::state::{self, Lock};
-use crate::task::Node;
+use super::session::Sessions;
+use crate::config::PluginOptions;
+use crate::daemon::{parse_options, schema};
+use crate::wire::base::base_plugin_server::BasePlugin;
+use crate::wire::base::*;
+use crate::wire::plugin::Empty;
+use crate::wire::plugin::grpc_controller_server::GrpcController;
+use crate::{DRIVER, state};
 
+/// Above the longest that replacing a daemon takes.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 /// The plugin before us may take a moment to let go of the state directory.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(3);
 /// Nomad kills us 2 s after asking us to go.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_millis(1500);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(1500);
 
-pub struct Setup {
-    pub options: PluginOptions,
-    /// As Nomad sent it, and will send it to our successor.
-    pub encoded: Vec<u8>,
-    pub mhz_per_core: f64,
+pub struct Base {
+    version: &'static str,
+    socket: PathBuf,
+    sessions: Arc<Sessions>,
+    is_configured: AtomicBool,
 }
 
-pub fn validate(encoded: &[u8]) -> Result<PluginOptions> {
-    let options: PluginOptions = config::decode(encoded)?;
-    Settings::resolve(&options.consul, crate::env::variable)?;
-    Ok(options)
+impl Base {
+    pub fn new(version: &'static str, socket: PathBuf, sessions: Arc<Sessions>) -> Self {
+        Self { version, socket, sessions, is_configured: AtomicBool::new(false) }
+    }
+
+    /// Calls to WaitTask stay unanswered. If one daemon has just stopped, the next is started first, since
+    /// nobody else would start it.
+    pub async fn exit(&self) -> ! {
+        let _ = std::fs::remove_file(&self.socket);
+        if self.is_configured.load(Relaxed) {
+            let _ = timeout(EXIT_TIMEOUT, self.sessions.until_settled()).await;
+        }
+        std::process::exit(0)
+    }
 }
 
 #[tonic::async_trait]
-impl BasePlugin for Service {
+impl BasePlugin for Base {
     async fn plugin_info(
         &self,
         _: Request<PluginInfoRequest>,
@@ -44,7 +56,7 @@ impl BasePlugin for Service {
         Ok(Response::new(PluginInfoResponse {
             r#type: PluginType::Driver.into(),
             plugin_api_versions: vec!["v0.1.0".into()],
-            plugin_version: self.0.version.into(),
+            plugin_version: self.version.into(),
             name: DRIVER.into(),
         }))
     }
@@ -53,64 +65,33 @@ impl BasePlugin for Service {
         &self,
         _: Request<ConfigSchemaRequest>,
     ) -> Result<Response<ConfigSchemaResponse>, Status> {
-        Ok(Response::new(ConfigSchemaResponse { spec: Some(convert::schema::<PluginOptions>()) }))
+        Ok(Response::new(ConfigSchemaResponse { spec: Some(schema::<PluginOptions>()) }))
     }
 
+    /// An error here stops the agent, so only bad options give one. Without a daemon the driver is unhealthy.
     async fn set_config(
         &self,
         request: Request<SetConfigRequest>,
     ) -> Result<Response<SetConfigResponse>, Status> {
-        let SetConfigRequest { msgpack_config: encoded, nomad_config } = request.into_inner();
-        let options = validate(&encoded).map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
-        // Without Nomad's part this is a probe, run beside a plugin that may be at work.
-        if let Some(nomad) = nomad_config
-            && self.0.setup.set(Setup { options, encoded, mhz_per_core: mhz_per_core(nomad) }).is_ok()
-        {
-            tokio::spawn(self.0.clone().activate());
-            let _ =
-                tokio::time::timeout(LOCK_PATIENCE, self.0.node.subscribe().wait_for(Result::is_ok)).await;
+        let SetConfigRequest { msgpack_config: config, nomad_config } = request.into_inner();
+        let options =
+            parse_options(&config).map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
+        // Without Nomad's part of the config, this launch is only a probe.
+        let mhz_per_core = nomad_config.map(mhz_per_core);
+        if mhz_per_core.is_some() && !self.is_configured.swap(true, Relaxed) {
+            let state_dir = options.state_dir.unwrap_or_else(state::default_dir);
+            tokio::spawn(self.sessions.clone().run(state_dir, config, mhz_per_core));
+            let _ = timeout(ATTACH_TIMEOUT, self.sessions.until_settled()).await;
+            let _ = timeout(RETRY_TIMEOUT, self.sessions.until_attached()).await;
         }
         Ok(Response::new(SetConfigResponse {}))
     }
 }
 
 #[tonic::async_trait]
-impl GrpcController for Service {
+impl GrpcController for Base {
     async fn shutdown(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
-        self.0.exit_when_quiet(SHUTDOWN_PATIENCE, || true).await;
-        Ok(Response::new(Empty {}))
-    }
-}
-
-impl Plugin {
-    /// Until it succeeds the driver is unhealthy, and says why. Failing SetConfig would stop the agent.
-    async fn activate(self: Arc<Self>) {
-        let Some(Setup { options, .. }) = self.setup.get() else { return };
-        let open = || {
-            let lock = Lock::take(&options.state_dir.clone().unwrap_or_else(state::default_dir))?;
-            Node::open(
-                options.clone(),
-                Settings::resolve(&options.consul, crate::env::variable)?,
-                lock,
-                self.events.clone(),
-            )
-        };
-        let mut pause = Duration::from_millis(10);
-        let node = loop {
-            match open().map_err(|error| format!("{error:#}")) {
-                Ok(node) => break node,
-                Err(reason) if self.node.borrow().as_ref().err() == Some(&reason) => {}
-                Err(reason) => {
-                    error!("{reason}");
-                    self.node.send_modify(|node| *node = Err(reason));
-                }
-            }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_secs(1));
-        };
-        info!(version = self.version, "keeper is ready");
-        self.node.send_modify(|slot| *slot = Ok(node.clone()));
-        tokio::join!(control::serve(&self, &node), scrape::serve(&node), upgrade::watch(&self, &node));
+        self.exit().await
     }
 }
 
@@ -119,7 +100,9 @@ fn mhz_per_core(nomad: NomadConfig) -> f64 {
     let speed = |core: &ClientTopologyCore| {
         [core.base_speed, core.max_speed, core.guess_speed].into_iter().find(|mhz| *mhz > 0)
     };
-    let total = Some(topology.override_total_compute).filter(|total| *total > 0);
-    total.unwrap_or_else(|| topology.cores.iter().filter_map(speed).sum()) as f64
-        / topology.cores.len().max(1) as f64
+    let total = match topology.override_total_compute {
+        0 => topology.cores.iter().filter_map(speed).sum(),
+        total => total,
+    };
+    total as f64 / topology.cores.len().max(1) as f64
 }

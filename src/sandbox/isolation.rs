@@ -8,8 +8,9 @@ use crate::config::PluginOptions;
 use crate::sys;
 
 /// How much this agent confines its tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Isolation {
     /// A root of its own, PID and IPC namespaces, and Landlock.
     Full,

@@ -4,14 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
+use rustix::process::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
+use tokio::process::Command;
 
 use crate::config::PluginOptions;
+
+/// Above the usual timeouts of LDAP and SSSD.
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
@@ -39,13 +44,18 @@ impl Users {
         Ok(Self { dir, owners })
     }
 
-    /// `asked` is the job's `user`, or one that Nomad made up, or empty.
-    pub fn resolve(&self, asked: &str, task_dir: &Path, grants: &PluginOptions) -> Result<User> {
+    /// `asked` is the job's `user`, or one that Nomad made up, or empty. `account` is from [`User::look_up`].
+    pub fn resolve(
+        &self,
+        asked: &str,
+        account: Option<User>,
+        task_dir: &Path,
+        grants: &PluginOptions,
+    ) -> Result<User> {
         let asked = asked.trim();
-        let from_nomad = asked.strip_prefix("nomad-").and_then(|id| id.parse::<u32>().ok());
         if !geteuid().is_root() {
             let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-            let is_possible = asked.is_empty() || from_nomad.is_some() || look_up(asked)?.uid == uid;
+            let is_possible = account.is_none_or(|account| account.uid == uid);
             ensure!(
                 is_possible,
                 "an agent that is not root cannot run a task as {asked:?}; remove the task's user"
@@ -56,12 +66,13 @@ impl Users {
         if asked.is_empty() {
             return Ok(dynamic(self.lease(task_dir, None, grants)?));
         }
-        let user = match from_nomad {
-            // A job can spell such a name too, so only Nomad's usual range is taken at its word.
-            Some(id) => {
-                dynamic(self.lease(task_dir, Some(id).filter(|id| (80_000..90_000).contains(id)), grants)?)
+        let user = match account {
+            Some(account) => account,
+            None => {
+                // A job can spell such a name too, so only Nomad's usual range is taken at its word.
+                let preferred = nomads_id(asked).filter(|id| (80_000..90_000).contains(id));
+                dynamic(self.lease(task_dir, preferred, grants)?)
             }
-            None => look_up(asked)?,
         };
         ensure!(
             grants.allow_root || (user.uid != 0 && !user.groups.contains(&0)),
@@ -97,9 +108,16 @@ impl Users {
     /// Frees the ids of tasks whose directories Nomad has removed.
     pub fn collect(&self) {
         self.owners.lock().retain(|task_dir, id| {
-            !matches!(task_dir.try_exists(), Ok(false))
-                || fs::remove_file(self.dir.join(id.to_string())).is_err()
+            let is_gone = matches!(task_dir.try_exists(), Ok(false));
+            !(is_gone && fs::remove_file(self.dir.join(id.to_string())).is_ok())
         });
+    }
+
+    /// Records the ids again, after the state directory was deleted.
+    pub fn store_again(&self) {
+        for (task_dir, id) in self.owners.lock().iter() {
+            let _ = symlink(task_dir, self.dir.join(id.to_string()));
+        }
     }
 }
 
@@ -107,23 +125,35 @@ fn dynamic(id: u32) -> User {
     User { name: format!("nomad-{id}"), uid: id, gid: id, groups: vec![id], is_dynamic: true }
 }
 
+fn nomads_id(name: &str) -> Option<u32> {
+    name.strip_prefix("nomad-")?.parse().ok()
+}
+
+impl User {
+    /// The host's account of this name. `None` if the task is to get a dynamic user.
+    pub async fn look_up(name: &str) -> Result<Option<Self>> {
+        let name = name.trim();
+        if name.is_empty() || nomads_id(name).is_some() {
+            return Ok(None);
+        }
+        let both = async { tokio::try_join!(ask_id("-u", name), ask_id("-G", name)) };
+        let (uids, groups) = tokio::time::timeout(LOOK_UP_TIMEOUT, both).await.with_context(|| {
+            format!(
+                "the look-up of user {name:?} took over {LOOK_UP_TIMEOUT:?}; check this node's LDAP or SSSD"
+            )
+        })??;
+        let (uid, gid) = uids.first().zip(groups.first()).context("`id` printed nothing")?;
+        Ok(Some(Self { name: name.to_owned(), uid: *uid, gid: *gid, groups, is_dynamic: false }))
+    }
+}
+
 /// Asks `id`, because a statically linked program cannot load the host's LDAP or SSSD modules.
-fn look_up(name: &str) -> Result<User> {
-    let ask = |flag| -> Result<Vec<u32>> {
-        let output = Command::new("id")
-            .args([flag, "--", name])
-            .stdin(Stdio::null())
-            .output()
-            .context("cannot run `id`")?;
-        ensure!(
-            output.status.success(),
-            "this node has no user {name:?}; create it, or remove the task's user"
-        );
-        String::from_utf8_lossy(&output.stdout).split_whitespace().map(|id| Ok(id.parse()?)).collect()
-    };
-    let (uids, groups) = (ask("-u")?, ask("-G")?);
-    let (uid, gid) = uids.first().zip(groups.first()).context("`id` printed nothing")?;
-    Ok(User { name: name.to_owned(), uid: *uid, gid: *gid, groups, is_dynamic: false })
+async fn ask_id(flag: &str, name: &str) -> Result<Vec<u32>> {
+    let mut id = Command::new("id");
+    id.args([flag, "--", name]).stdin(Stdio::null()).kill_on_drop(true);
+    let output = id.output().await.context("cannot run `id`")?;
+    ensure!(output.status.success(), "this node has no user {name:?}; create it, or remove the task's user");
+    String::from_utf8_lossy(&output.stdout).split_whitespace().map(|id| Ok(id.parse()?)).collect()
 }
 
 #[cfg(test)]

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::net::{SocketFlags, accept_with};
 
-use super::protocol::{EXIT_FILE, Exit, Reply, Request, receive, send};
+use super::protocol::{EXIT_FILE, Exit, Reply, Request};
 use super::readiness::wait_readable;
+use crate::ipc::{receive, send};
 use crate::state::Records;
 use crate::sys::path_of;
 use crate::time::Moment;

@@ -28,10 +28,7 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
-pub use protocol::{
-    EXIT_FILE, Exit, KillPolicy, Launch, Logs, Notice, Reply, Request, SOCKET, Variables, receive, send,
-    socket,
-};
+pub use protocol::{EXIT_FILE, Exit, KillPolicy, Launch, Logs, Notice, Reply, Request, SOCKET, Variables};
 
 use self::exit_report::ExitFile;
 use crate::sandbox::{EmptyMountNs, Sandbox};
@@ -54,7 +51,6 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>
         Some(EmptyMountNs(namespace)) => Stdio::from(namespace.try_clone()?),
         None => Stdio::null(),
     };
-    // Nomad notices our death only when our pipes close, so no child may inherit them.
     let status = command.stdin(input).stdout(listener).stderr(empty_ns).status();
     let status = status.context("cannot start a supervisor")?;
     ensure!(status.success(), "the supervisor ended at once, with {status}");

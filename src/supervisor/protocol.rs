@@ -5,23 +5,14 @@
 //! passes between two processes of one binary.
 
 use std::collections::BTreeMap;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, sendmsg, socket_with,
-};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{LogOptions, Signal};
 use crate::sandbox::{Plan, Usage};
 
-const VERSION: u32 = 1;
 pub const SOCKET: &str = "supervisor.sock";
 pub const EXIT_FILE: &str = "exit.json";
 
@@ -120,69 +111,16 @@ pub enum Exit {
     Failed(String),
 }
 
-#[derive(Serialize, Deserialize)]
-struct Message<T> {
-    version: u32,
-    body: T,
-}
-
-const MOST_FDS: usize = 3;
-
-/// Keeps message boundaries, and never blocks.
-pub fn socket() -> io::Result<OwnedFd> {
-    Ok(socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )?)
-}
-
-pub fn send(socket: impl AsFd, body: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    let bytes = serde_json::to_vec(&Message { version: VERSION, body })?;
-    sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
-}
-
-/// `None` when the other side has closed the connection.
-pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
-    let length = match recv(&socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC) {
-        Ok((_, 0)) | Err(rustix::io::Errno::CONNRESET) => return Ok(None),
-        peeked => peeked?.1,
-    };
-    let mut bytes = vec![0; length];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let mut fds = Vec::new();
-    for part in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = part {
-            fds.extend(rights);
-        }
-    }
-
-    // The parser's own message could quote a token.
-    let garbled = |_| io::Error::other("a message between plugin and supervisor is not understood");
-    match serde_json::from_slice::<Message<serde::de::IgnoredAny>>(&bytes).map_err(garbled)?.version {
-        VERSION => Ok(Some((serde_json::from_slice::<Message<T>>(&bytes).map_err(garbled)?.body, fds))),
-        other => Err(io::Error::other(format!(
-            "supervisor protocol {other} met {VERSION}; install the later release again"
-        ))),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::io;
     use std::os::unix::net::UnixDatagram;
 
+    use serde::de::DeserializeOwned;
     use serde_json::Value as Json;
 
     use super::*;
+    use crate::ipc::{receive, send};
 
     fn echo<T: Serialize + DeserializeOwned>(message: &Json) -> io::Result<Json> {
         let (theirs, ours) = UnixDatagram::pair()?;
@@ -195,10 +133,10 @@ mod tests {
 
     #[test]
     fn released_messages_are_understood_and_spoken() {
-        for request in crate::formats::samples("request") {
+        for request in crate::formats::samples(1, "request") {
             assert_eq!(echo::<Request>(&request).unwrap(), request);
         }
-        for reply in crate::formats::samples("reply") {
+        for reply in [1, 2].into_iter().flat_map(|format| crate::formats::samples(format, "reply")) {
             assert_eq!(echo::<Reply>(&reply).unwrap(), reply);
         }
         let later = serde_json::json!({"version": 2, "body": "done"});

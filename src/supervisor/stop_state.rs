@@ -65,7 +65,7 @@ mod tests {
     }
 
     fn at(seconds: u64) -> Moment {
-        Moment::AT_ONCE + Duration::from_secs(seconds)
+        Moment::ZERO + Duration::from_secs(seconds)
     }
 
     #[test]

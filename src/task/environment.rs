@@ -36,7 +36,10 @@ pub fn complete(mut env: Variables, plan: &Plan, token: Option<Variables>, denie
         };
         env.insert("CONSUL_HTTP_TOKEN_FILE".into(), file);
     }
-    let denied: Vec<_> = denied.iter().map(|pattern| WildMatch::new(pattern.trim())).collect();
-    env.retain(|name, _| !denied.iter().any(|pattern| pattern.matches(name)));
+    env.retain(|name, _| !is_denied(name, denied));
     env
+}
+
+pub fn is_denied(name: &str, patterns: &[String]) -> bool {
+    patterns.iter().any(|pattern| WildMatch::new(pattern.trim()).matches(name))
 }

@@ -17,13 +17,13 @@ pub struct Event {
 pub struct Events {
     sender: mpsc::Sender<Event>,
     receiver: Mutex<mpsc::Receiver<Event>>,
-    are_heard: watch::Sender<bool>,
+    is_agent_ready: watch::Sender<bool>,
 }
 
 impl Default for Events {
     fn default() -> Self {
         let (sender, receiver) = mpsc::channel(MOST_WAITING);
-        Self { sender, receiver: receiver.into(), are_heard: watch::Sender::new(false) }
+        Self { sender, receiver: receiver.into(), is_agent_ready: watch::Sender::new(false) }
     }
 }
 
@@ -40,16 +40,16 @@ impl Events {
     }
 
     /// Whether an agent is there and has restored its allocations. Until it has, it drops their events.
-    pub fn are_heard(&self) -> bool {
-        *self.are_heard.borrow()
+    pub fn is_agent_ready(&self) -> bool {
+        *self.is_agent_ready.borrow()
     }
 
-    pub fn set_heard(&self, are_heard: bool) {
-        self.are_heard.send_replace(are_heard);
+    pub fn set_agent_ready(&self, is_ready: bool) {
+        self.is_agent_ready.send_replace(is_ready);
     }
 
     pub async fn next(&self) -> Event {
-        let _ = self.are_heard.subscribe().wait_for(|are_heard| *are_heard).await;
+        let _ = self.is_agent_ready.subscribe().wait_for(|is_ready| *is_ready).await;
         self.receiver.lock().await.recv().await.expect("we hold a sender")
     }
 }

@@ -11,7 +11,7 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::link::{Connection, Link};
+use super::supervisor_client::{ANSWER_TIMEOUT, Connection, SupervisorClient};
 use crate::supervisor::{Exit, Reply, Request, Variables};
 
 const CHUNK: usize = 64 * 1024;
@@ -23,16 +23,16 @@ const KEPT_OUTPUT: usize = 4096;
 /// Dropping it kills the command and everything in its session.
 pub struct Session {
     connection: Connection,
-    input: Option<Stream>,
+    input: Option<ExecPipe>,
     /// Standard output and error, until each ends. A terminal has only the first.
-    outputs: [Option<Stream>; 2],
+    outputs: [Option<ExecPipe>; 2],
     exit: Option<Exit>,
     read_since_exit: usize,
 }
 
 /// A pipe or a terminal.
 #[derive(Clone)]
-pub struct Stream(Arc<AsyncFd<OwnedFd>>);
+pub struct ExecPipe(Arc<AsyncFd<OwnedFd>>);
 
 pub enum Output {
     Stdout(Vec<u8>),
@@ -42,24 +42,27 @@ pub enum Output {
 }
 
 impl Session {
+    /// `None` if the task is not running.
     pub(super) async fn open(
-        link: &Link,
+        supervisor: &SupervisorClient,
         argv: Vec<String>,
         tty: bool,
         variables: Variables,
-    ) -> Result<Self> {
-        let ended = "the task is not running";
-        let connection = link.send(&Request::Exec { argv, tty, variables })?.context(ended)?;
-        let (_, ends) = connection.next().await?.context(ended)?;
-        let (input, outputs) = match &ends.into_iter().map(Stream::new).collect::<io::Result<Vec<_>>>()?[..] {
+    ) -> Result<Option<Self>> {
+        let Some(connection) = supervisor.send(&Request::Exec { argv, tty, variables })? else {
+            return Ok(None);
+        };
+        let Some((_, ends)) = connection.next_within(ANSWER_TIMEOUT).await? else { return Ok(None) };
+        let (input, outputs) = match &ends.into_iter().map(ExecPipe::new).collect::<io::Result<Vec<_>>>()?[..]
+        {
             [terminal] => (terminal.clone(), [Some(terminal.clone()), None]),
             [stdin, stdout, stderr] => (stdin.clone(), [Some(stdout.clone()), Some(stderr.clone())]),
-            _ => bail!("the plugin has too many open files"),
+            _ => bail!("the daemon has too many open files"),
         };
-        Ok(Self { connection, input: Some(input), outputs, exit: None, read_since_exit: 0 })
+        Ok(Some(Self { connection, input: Some(input), outputs, exit: None, read_since_exit: 0 }))
     }
 
-    pub fn take_input(&mut self) -> Option<Stream> {
+    pub fn take_input(&mut self) -> Option<ExecPipe> {
         self.input.take()
     }
 
@@ -82,11 +85,14 @@ impl Session {
                     continue;
                 }
             };
-            self.read_since_exit += data.as_ref().filter(|_| is_over).map_or(0, Vec::len);
-            match (index, data.filter(|_| self.read_since_exit <= LEFT_AT_EXIT)) {
-                (_, None) => self.outputs[index] = None,
-                (0, Some(data)) => return Ok(Output::Stdout(data)),
-                (_, Some(data)) => return Ok(Output::Stderr(data)),
+            if is_over && let Some(data) = &data {
+                self.read_since_exit += data.len();
+            }
+            match data {
+                Some(data) if self.read_since_exit <= LEFT_AT_EXIT => {
+                    return Ok(if index == 0 { Output::Stdout(data) } else { Output::Stderr(data) });
+                }
+                _ => self.outputs[index] = None,
             }
         }
     }
@@ -109,7 +115,7 @@ impl Session {
     }
 }
 
-impl Stream {
+impl ExecPipe {
     fn new(fd: OwnedFd) -> io::Result<Self> {
         fcntl_setfl(&fd, OFlags::NONBLOCK)?;
         Ok(Self(Arc::new(crate::sys::async_fd(fd)?)))

@@ -1,33 +1,30 @@
-//! A task's life, as a sequence of hooks around a process.
+//! A task's life, as a sequence of hooks: prestart, start, poststart and stop.
 //!
-//! ```text
-//! prestart   log in, confirm, write the files     start.rs, tokens.rs
-//! start      supervisor, sandbox, process         start.rs
-//! poststart  register services, watch the token   tokens.rs
-//! stop       deregister, end the process, log out running.rs
-//! ```
-//!
-//! A companion has the token hooks and no process. Nothing here knows Nomad's wire types.
+//! `process.rs` has them for a task that runs a program, and `companion.rs` for one that keeps the tokens
+//! of its siblings. Nothing here knows Nomad's wire types.
 
-mod charter;
 mod companion;
 mod environment;
 mod events;
 mod exec;
-mod link;
+mod host;
 mod node;
-mod running;
+mod notifier;
+mod process;
+mod run;
+mod service_watch;
 mod services;
 mod spec;
-mod start;
+mod start_error;
 mod status;
-mod tenant;
-mod tokens;
+mod stored;
+mod supervisor_client;
+mod token;
+mod token_spec;
 
-pub use events::Events;
-pub use exec::{Output, Stream};
-pub use node::{Node, check_state};
-pub use running::Task;
+pub use exec::{ExecPipe, Output, Session};
+pub use host::Host;
+pub use node::{Node, Task};
 pub use spec::{Port, Spec};
-pub use start::StartError;
-pub use status::{Status, TokenState, TokenStatus};
+pub use start_error::StartError;
+pub use status::OtherTask;

@@ -8,14 +8,18 @@ use anyhow::{Context, Result, ensure};
 use super::spec::{Port, Spec, run_key};
 use crate::config::{CheckKind, CheckOptions, ServiceOptions};
 use crate::consul::{Check, Service};
+use crate::state::Registration;
 
 /// Each run has ids of its own, so that the clean-up after one cannot remove the services of the next.
-pub fn services(spec: &Spec, blocks: &[ServiceOptions]) -> Result<Vec<Service>> {
-    let one = |(index, block): (usize, &ServiceOptions)| {
+pub fn services(spec: &Spec, blocks: &[ServiceOptions]) -> Result<Vec<Registration>> {
+    let mut registrations = Vec::new();
+    for (index, block) in blocks.iter().enumerate() {
         let id = format!("keeper-{}-{index}", run_key(&spec.id));
-        service(id, block, &spec.ports).with_context(|| format!("consul: service {:?}", &*block.name))
-    };
-    blocks.iter().enumerate().map(one).collect()
+        let service =
+            service(id, block, &spec.ports).with_context(|| format!("consul: service {:?}", &*block.name))?;
+        registrations.push(Registration::of(serde_json::to_value(service)?));
+    }
+    Ok(registrations)
 }
 
 fn service(id: String, block: &ServiceOptions, ports: &BTreeMap<String, Port>) -> Result<Service> {
@@ -76,10 +80,10 @@ fn check(id: String, service: &str, options: &CheckOptions, (address, port): (St
             check.method = options.method.trim().to_uppercase();
         }
         CheckKind::Grpc => {
-            check.grpc = options
-                .grpc_service
-                .iter()
-                .fold(target, |target, service| format!("{target}/{}", service.trim()));
+            check.grpc = match &options.grpc_service {
+                Some(service) => format!("{target}/{}", service.trim()),
+                None => target,
+            };
             check.grpc_use_tls = options.grpc_use_tls;
         }
     }

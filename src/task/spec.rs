@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::config::TaskOptions;
-use crate::consul::Owner;
 use crate::sandbox::{Dns, Limits, Volume};
+use crate::state::Owner;
 use crate::supervisor::Variables;
 use crate::task_dir::TaskDir;
 
@@ -34,11 +34,7 @@ pub struct Port {
 
 /// A file name for one run of a task. The task's name is left out, as it can be any text.
 pub fn run_key(id: &str) -> String {
-    let (alloc, run) = (id.split('/').next(), id.rsplit('/').next());
-    [alloc, Some("-"), run]
-        .into_iter()
-        .flatten()
-        .flat_map(str::chars)
-        .filter(|c| c.is_ascii_alphanumeric() || *c == '-')
-        .collect()
+    let alloc = id.split('/').next().unwrap_or_default();
+    let run = id.rsplit('/').next().unwrap_or_default();
+    format!("{alloc}-{run}").replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "")
 }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::TaskDir;
 use crate::dir::{Dir, Ownership};
+use crate::state::TaskDir;
 
 const BOOTSTRAP: &str = "secrets/envoy_bootstrap.json";
 const LARGEST_BOOTSTRAP: usize = 512 * 1024;

@@ -1,94 +1,112 @@
 //! Which files hold a task's token, and who may read them.
 
-use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use std::path::Path;
 
-use super::{Gate, IdentityNames, TaskDir, envoy, gate};
-use crate::config::FileOptions;
-use crate::dir::Ownership;
+use anyhow::{Context, Result, ensure};
+
+use super::jwt::IdentityNames;
+use super::{envoy, gate};
+use crate::dir::{Dir, Ownership};
 use crate::secret::Secret;
+use crate::state::{ExtraFile, FilesSpec, Readers, TaskDir};
 
 pub const TOKEN_FILE: &str = "secrets/consul_token";
+const ENV_FILE: &str = "secrets/consul.env";
 pub const SI_TOKEN: &str = "secrets/si_token";
 /// What that file held before, or nothing.
 const NOMADS_SI_TOKEN: &str = "secrets/.si_token.nomad";
 const LARGEST_TOKEN: usize = 4096;
 pub const TOKEN_VARIABLES: [&str; 2] = ["CONSUL_HTTP_TOKEN", "CONSUL_TOKEN"];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Files {
-    pub readers: Readers,
-    pub extra: Vec<FileOptions>,
-    /// Also `secrets/si_token`.
-    pub connect: bool,
-    /// Also the token in Envoy's bootstrap file.
-    pub proxy: bool,
+pub struct TokenFiles<'a> {
+    pub task: &'a TaskDir,
+    pub identity: &'a IdentityNames,
+    pub spec: FilesSpec,
+    pub extra: &'a [ExtraFile],
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Readers {
-    /// The user that we run the task as.
-    User { uid: u32, gid: u32 },
-    /// For a served task: those who can read its JWT, or fewer.
-    OfJwt { uid: Option<u32>, gid: Option<u32>, mode: Option<u32> },
-}
-
-impl Files {
-    pub fn write(&self, task: &TaskDir, identity: &IdentityNames, token: &Secret) -> Result<()> {
-        let (dir, token) = (task.open()?, token.expose());
-        let mut files = vec![(TOKEN_FILE, token.to_owned())];
-        let ownership = match self.readers {
-            Readers::User { uid, gid } => {
-                files.push((
-                    "secrets/consul.env",
-                    TOKEN_VARIABLES.map(|name| format!("{name}={token}\n")).concat(),
-                ));
-                Ownership { uid, gid, mode: 0o600 }
-            }
+impl TokenFiles<'_> {
+    /// One file that cannot be written does not keep the token from the others.
+    pub fn write(&self, token: &Secret) -> Result<()> {
+        let (dir, token) = (self.task.open()?, token.expose());
+        let ownership = match self.spec.readers {
+            Readers::User { uid, gid } => Ownership { uid, gid, mode: 0o600 },
             Readers::OfJwt { uid, gid, mode } => {
-                files.push((gate::TOKEN_FILE, token.to_owned()));
-                narrow(Ownership::of(&identity.file(task)?.2), uid, gid, mode)?
+                let (_, _, jwt_file) = self.identity.file(self.task)?;
+                narrow(Ownership::of(&jwt_file), uid, gid, mode)?
             }
         };
-        if self.connect {
-            if !dir.has(NOMADS_SI_TOKEN) {
-                let nomads = dir.read(SI_TOKEN, LARGEST_TOKEN).ok().flatten().map(|(content, _)| content);
-                dir.put(NOMADS_SI_TOKEN, &nomads.unwrap_or_default(), Ownership::private())?;
+        let put = |path: &Path, content: &str| put(&dir, path, content.as_bytes(), ownership);
+
+        let mut results = vec![put(TOKEN_FILE.as_ref(), token)];
+        results.push(match self.spec.readers {
+            Readers::User { .. } => {
+                put(ENV_FILE.as_ref(), &TOKEN_VARIABLES.map(|name| format!("{name}={token}\n")).concat())
             }
-            files.push((SI_TOKEN, token.to_owned()));
+            Readers::OfJwt { .. } => put(gate::TOKEN_FILE.as_ref(), token),
+        });
+        if self.spec.connect {
+            results.push(keep_nomads_si_token(&dir).and_then(|()| put(SI_TOKEN.as_ref(), token)));
         }
-        // One file that cannot be written must not keep the token from the others.
-        let mut results: Vec<_> =
-            files.iter().map(|(path, content)| dir.put(path, content.as_bytes(), ownership)).collect();
-        for FileOptions { destination, data } in &self.extra {
-            results.push(dir.put(&**destination, data.replace("{{token}}", token).as_bytes(), ownership));
+        for ExtraFile { destination, data } in self.extra {
+            results.push(put(destination, &data.replace("{{token}}", token)));
         }
-        if self.proxy {
+        if self.spec.proxy {
             results.push(envoy::put_token(&dir, token, ownership));
         }
-        results.into_iter().collect::<Result<()>>()?;
-        match self.readers {
-            Readers::User { .. } => Ok(()),
-            Readers::OfJwt { .. } => Gate(task).open(),
-        }
+        results.into_iter().collect()
     }
+}
 
-    /// Nomad builds a proxy's next bootstrap file with the token in `si_token`, so ours must not die there.
-    pub fn give_back_si_token(task: &TaskDir) -> Result<()> {
-        let dir = task.open()?;
-        let Some((nomads, _)) = dir.read(NOMADS_SI_TOKEN, LARGEST_TOKEN)? else { return Ok(()) };
-        match nomads.is_empty() {
-            true => dir.remove(SI_TOKEN),
-            false => dir.put(SI_TOKEN, &nomads, Ownership::private())?,
-        }
-        dir.remove(NOMADS_SI_TOKEN);
-        Ok(())
+/// Replacing a file takes room for both versions. Where there is none, the file is overwritten in place,
+/// which takes no room, since all tokens have one length.
+fn put(dir: &Dir, path: &Path, content: &[u8], ownership: Ownership) -> Result<()> {
+    let Err(error) = dir.put(path, content, ownership) else { return Ok(()) };
+    let is_full = error.downcast_ref().map(std::io::Error::kind) == Some(std::io::ErrorKind::StorageFull);
+    if !is_full {
+        return Err(error);
     }
+    if dir.overwrite(path, content, ownership).is_ok() {
+        return Ok(());
+    }
+    if path.starts_with("secrets") {
+        return Err(error)
+            .context("secrets/ is full, so raise the task's resources.secrets or put less there");
+    }
+    Err(error)
+}
+
+fn keep_nomads_si_token(dir: &Dir) -> Result<()> {
+    if dir.has(NOMADS_SI_TOKEN) {
+        return Ok(());
+    }
+    let nomads = match dir.read(SI_TOKEN, LARGEST_TOKEN) {
+        Ok(Some((content, _))) => content,
+        Ok(None) | Err(_) => Vec::new(),
+    };
+    dir.put(NOMADS_SI_TOKEN, &nomads, Ownership::private())
+}
+
+/// Nomad builds a proxy's next bootstrap file with the token in `si_token`, so ours must not die there.
+pub fn give_back_si_token(task: &TaskDir) -> Result<()> {
+    let dir = task.open()?;
+    let Some((nomads, _)) = dir.read(NOMADS_SI_TOKEN, LARGEST_TOKEN)? else { return Ok(()) };
+    if nomads.is_empty() {
+        dir.remove(SI_TOKEN);
+    } else {
+        dir.put(SI_TOKEN, &nomads, Ownership::private())?;
+    }
+    dir.remove(NOMADS_SI_TOKEN);
+    Ok(())
 }
 
 fn narrow(jwt: Ownership, uid: Option<u32>, gid: Option<u32>, mode: Option<u32>) -> Result<Ownership> {
-    let wanted = mode.or(gid.map(|_| 0o640)).or(uid.map(|_| 0o600)).unwrap_or(0o644);
+    let wanted = match (mode, gid, uid) {
+        (Some(mode), _, _) => mode,
+        (None, Some(_), _) => 0o640,
+        (None, None, Some(_)) => 0o600,
+        (None, None, None) => 0o644,
+    };
     let narrowed = Ownership {
         uid: uid.unwrap_or(jwt.uid),
         gid: gid.unwrap_or(jwt.gid),
@@ -114,6 +132,14 @@ mod tests {
         uid == file.uid || (gid == file.gid && file.mode & 0o040 != 0) || file.mode & 0o004 != 0
     }
 
+    #[test]
+    fn the_companions_options_narrow_a_public_jwt() {
+        let jwt = Ownership { uid: 0, gid: 0, mode: 0o644 };
+        assert_eq!(narrow(jwt, None, None, None).unwrap(), jwt);
+        assert_eq!(narrow(jwt, Some(7), None, None).unwrap(), Ownership { uid: 7, gid: 0, mode: 0o600 });
+        assert_eq!(narrow(jwt, None, Some(8), None).unwrap(), Ownership { uid: 0, gid: 8, mode: 0o640 });
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -124,8 +150,10 @@ mod tests {
             (reader, group) in (1..4u32, 1..4u32),
         ) {
             let jwt = Ownership { uid: 1, gid: 1, mode: jwt_mode };
-            if let Ok(token) = narrow(jwt, uid, gid, mode) {
-                prop_assert!(!reads(token, reader, group) || reads(jwt, reader, group));
+            let keeps_the_owners = uid.is_none_or(|uid| uid == 1) && gid.is_none_or(|gid| gid == 1);
+            match narrow(jwt, uid, gid, mode) {
+                Ok(token) => prop_assert!(!reads(token, reader, group) || reads(jwt, reader, group)),
+                Err(_) => prop_assert!(jwt_mode != 0o644 && !keeps_the_owners, "a safe choice was refused"),
             }
         }
     }

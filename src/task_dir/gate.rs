@@ -4,15 +4,18 @@
 //! gate is a link to a FIFO, so that read blocks. To open it we put a plain file in its place and
 //! answer whoever waits on the FIFO. This needs no ACL policy and costs no polling interval.
 
+use std::collections::VecDeque;
 use std::fmt::Write as _;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags, mkfifoat, symlinkat};
 
-use super::{TOKEN_VARIABLES, TaskDir};
 use crate::dir::{Dir, Ownership};
+use crate::secret::Secret;
+use crate::state::TaskDir;
 
 pub const TEMPLATE: &str = "local/consul.env.tpl";
 /// Unlike `consul_token`, Nomad never writes it.
@@ -22,6 +25,19 @@ const GATE: &str = ".keeper-gate";
 const FIFO: &str = ".keeper-wait";
 const OPEN: &str = "open";
 const TURNED_AWAY: &str = "turned away";
+
+/// Limits of the search for the rendered template, whose destination the job chooses.
+const MOST_ENTRIES_SEARCHED: usize = 2000;
+const LARGEST_RENDERED: usize = 4096;
+
+/// What Nomad has made of the template.
+#[derive(Debug, PartialEq)]
+pub enum Rendered {
+    ThisToken,
+    AnotherToken,
+    /// The task has no such template, or Nomad has yet to render it for the first time.
+    Nothing,
+}
 
 pub struct Gate<'a>(pub &'a TaskDir);
 
@@ -44,7 +60,7 @@ impl Gate<'_> {
         dir.replace(GATE, |draft| Ok(symlinkat(FIFO, &dir, draft)?))
     }
 
-    pub(super) fn open(&self) -> Result<()> {
+    pub fn open(&self) -> Result<()> {
         self.0.open()?.put(GATE, OPEN.as_bytes(), Ownership::public())?;
         self.admit();
         Ok(())
@@ -70,7 +86,7 @@ impl Gate<'_> {
     pub fn write_template(&self) -> Result<Dir> {
         let [gate, token] =
             [GATE, TOKEN_FILE].map(|file| go_string(self.0.path().join(file).as_os_str().as_bytes()));
-        let variables = TOKEN_VARIABLES.map(|name| format!("{name}={{{{ $token }}}}\n")).concat();
+        let variables = "CONSUL_HTTP_TOKEN={{ $token }}\nCONSUL_TOKEN={{ $token }}\n";
         let failure =
             failure("keeper: the companion stopped before this task had a token. Its events say why");
         // Nomad evaluates a template before its files have been read, so the last branch cannot raise an
@@ -82,6 +98,35 @@ impl Gate<'_> {
 {{{{ else }}}}keeper has no token for this task
 {{{{ end }}}}"#
         ))
+    }
+
+    /// Looks through `secrets/` and then the rest of the task's directory, level by level.
+    pub fn rendered(&self, token: &Secret) -> Result<Rendered> {
+        let task = self.0.open()?;
+        let mut found = Rendered::Nothing;
+        let mut paths = VecDeque::from([PathBuf::from("secrets"), PathBuf::new()]);
+        let mut budget = MOST_ENTRIES_SEARCHED;
+        while let Some(path) = paths.pop_front() {
+            let Ok(dir) = task.enter(&path) else { continue };
+            for name in dir.names()?.filter(|name| name != "." && name != "..").take(budget) {
+                budget -= 1;
+                let Ok(Some((content, _))) = dir.read(&name, LARGEST_RENDERED) else {
+                    paths.push_back(path.join(name));
+                    continue;
+                };
+                let text = String::from_utf8_lossy(&content);
+                if text.starts_with("CONSUL_HTTP_TOKEN=") && text.contains("/keeper_token") {
+                    if text.contains(token.expose()) {
+                        return Ok(Rendered::ThisToken);
+                    }
+                    found = Rendered::AnotherToken;
+                }
+            }
+            if found == Rendered::AnotherToken {
+                break;
+            }
+        }
+        Ok(found)
     }
 
     /// Makes the task fail with `message` if it starts from now on.
@@ -105,9 +150,10 @@ fn failure(message: &str) -> String {
 fn go_string(bytes: &[u8]) -> String {
     let mut literal = String::from('"');
     for &byte in bytes {
-        match byte.is_ascii_alphanumeric() || b"/._-,: ".contains(&byte) {
-            true => literal.push(byte.into()),
-            false => _ = write!(literal, "\\x{byte:02x}"),
+        if byte.is_ascii_alphanumeric() || b"/._-,: ".contains(&byte) {
+            literal.push(byte.into());
+        } else {
+            let _ = write!(literal, "\\x{byte:02x}");
         }
     }
     literal + "\""

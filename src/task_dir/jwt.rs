@@ -2,17 +2,17 @@
 
 use std::fs::Metadata;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::TaskDir;
 use crate::fault::{Cause, Fault};
 use crate::secret::Secret;
+use crate::state::TaskDir;
 
 const LARGEST_JWT: usize = 64 * 1024;
 
 /// The names that a task's `identity` block may have, the preferred one first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct IdentityNames(Vec<String>);
+#[derive(Clone, Debug)]
+pub struct IdentityNames(pub Vec<String>);
 
 pub struct Jwt {
     pub text: Secret,

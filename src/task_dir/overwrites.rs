@@ -13,7 +13,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
-use super::TaskDir;
+use crate::state::TaskDir;
 use crate::sys::path_of;
 
 type WatchDescriptor = i32;

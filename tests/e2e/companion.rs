@@ -9,13 +9,8 @@ use crate::support::*;
 const RESTART: &str = "env = true\nchange_mode = \"restart\"";
 const SIGNAL: &str = "change_mode = \"signal\"\nchange_signal = \"SIGHUP\"";
 
-fn served(task: Task, mode: &str) -> Task {
-    let paths = "source = \"local/consul.env.tpl\"\ndestination = \"secrets/consul.env\"";
-    task.reading("keeper_token").with(&format!("template {{\n{paths}\nsplay = \"0s\"\n{mode}\n}}"))
-}
-
 fn container(name: &str, mode: &str) -> Task {
-    served(Task::listener(name).in_docker(), mode)
+    Task::listener(name).in_docker().served(mode)
 }
 
 #[track_caller]
@@ -84,12 +79,13 @@ fn containers_get_their_own_tokens(setup: Setup) {
     alloc.restart("late");
     alloc.restart("keeper");
     cluster.kill_plugin();
+    cluster.kill_daemon();
     cluster.switch_release();
     cluster.stop("nomad", "INT");
     cluster.start("nomad");
     alloc.await_renewals("a", 3);
     assert_eq!((names.map(|name| alloc.token(name)), counts()), (tokens.clone(), [2, 2, 2]));
-    assert!(items(&cluster.status()["tokens"]).all(|token| token["state"] == "ok"));
+    assert!(items(&cluster.status()["tokens"]).all(|token| token["state"] == "ok"), "{}", cluster.status());
 
     cluster.stop_job("p1");
     names.iter().for_each(|name| _ = alloc.await_state(name, "dead"));
@@ -131,7 +127,7 @@ fn serves_every_driver_with_the_right_owner(cluster: &Cluster) {
     let names = ["docker", "raw_exec", "exec"];
     let task = |driver| match driver {
         "docker" => container(driver, RESTART),
-        _ => served(Task::listener(driver).driver(driver), RESTART),
+        _ => Task::listener(driver).driver(driver).served(RESTART),
     };
     let alloc = cluster.run(
         "drivers",
@@ -185,14 +181,14 @@ fn nobody_waits_in_silence(setup: Setup) {
     let quoted = with(
         "q\"}}{{",
         Task::companion(&[odd]).consul("auth_method = \"bare\""),
-        served(Task::listener(odd).driver("raw_exec"), RESTART),
+        Task::listener(odd).driver("raw_exec").served(RESTART),
     );
     starts_with_its_own_token(&quoted, odd);
 
     assert_says(&outside.failure("keeper"), "give the bare name");
     assert_says(&misspelt.await_event("keeper", "\"tt\""), "correct its name in serve");
     for task in ["keeper", "t"] {
-        assert_says(&anonymous.await_event(task, "\"t\" is held"), "add identity {");
+        assert_says(&anonymous.await_event(task, "\"t\" is held"), "add this:\nidentity {");
         assert_says(&refused.await_event(task, "\"t\" degraded"), "correct auth_method");
     }
     assert_says(&early.failure("keeper"), "a prestart task cannot be served");
@@ -213,7 +209,7 @@ e2e!(a_served_token_waits_for_an_absent_agent_and_has_one_keeper);
 fn a_served_token_waits_for_an_absent_agent_and_has_one_keeper(setup: Setup) {
     let cluster = setup.start();
     let companion = || Task::companion(&["t"]).consul("logout_delay = \"0s\"");
-    let task = served(Task::listener("t").driver("raw_exec").jwt_ttl("1h"), RESTART);
+    let task = Task::listener("t").driver("raw_exec").jwt_ttl("1h").served(RESTART);
     let alloc = cluster.run("twice", &[companion(), companion().named("second"), task]);
     let old = starts_with_its_own_token(&alloc, "t");
     alloc.await_state("t", "running");

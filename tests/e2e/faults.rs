@@ -36,13 +36,14 @@ while not time.sleep(0.1):
     cluster.await_clean();
 }
 
-e2e!(a_token_that_expires_while_the_agent_is_down_is_replaced_once);
-fn a_token_that_expires_while_the_agent_is_down_is_replaced_once(setup: Setup) {
+e2e!(a_token_that_expires_while_no_daemon_runs_is_replaced_once);
+fn a_token_that_expires_while_no_daemon_runs_is_replaced_once(setup: Setup) {
     let cluster = setup.start();
     let alloc = cluster.run("away", &[Task::listener("t").jwt_ttl("1h").on_hup(cluster.expiring_method())]);
     alloc.await_state("t", "running");
     let old = alloc.token("t");
     cluster.stop("nomad", "INT");
+    kill("TERM", cluster.daemon_pid());
     until(|| cluster.consul.token(&old).is_none());
     cluster.start("nomad");
     assert_eq!(cluster.consul.owner(&alloc.next_token("t", &old)), "t");
@@ -71,7 +72,7 @@ fn an_outage_is_not_a_revocation(setup: Setup) {
     cluster.run("plain", &[Task::listener("t").anonymous()]).await_state("t", "running");
     cluster.stop_job("goes");
     goes.await_state("t", "dead");
-    cluster.kill_plugin_now(cluster.plugin_pid());
+    cluster.kill_daemon_now(cluster.daemon_pid());
     let patient =
         cluster.run_group("patient", "restart {\nattempts = 5\ndelay = \"1s\"\n}", &[Task::signalled("t")]);
     watch(
@@ -136,7 +137,7 @@ e2e!(a_hundred_revocations_at_once_keep_within_the_budget);
 fn a_hundred_revocations_at_once_keep_within_the_budget(setup: Setup) {
     let cluster = setup.driver_logs().start();
     let allocs = cluster.run_many("crowd", 100, Task::signalled("t").jwt_ttl("1h"));
-    let mark = format!("pid={},", cluster.plugin_pid());
+    let mark = format!("pid={},", cluster.daemon_pid());
     let connections = || shell("ss -Htnp state established 'dport = :8500'").matches(&mark).count();
     let mut most = watch(connections, |count| *count >= 50);
 

@@ -5,6 +5,9 @@
 mod support;
 
 mod companion;
+mod daemon;
+mod defaults;
+mod delivery;
 mod doctor;
 mod examples;
 mod faults;
@@ -18,6 +21,8 @@ mod recovery;
 mod sandbox;
 mod services;
 mod soak;
+mod state_dir;
 mod supervisor;
 mod tokens;
+mod upgrades;
 mod watches;

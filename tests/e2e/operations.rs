@@ -75,7 +75,7 @@ fn sweep_finds_exactly_the_tokens_of_a_destroyed_node(setup: Setup) {
         alloc.await_state("t", "running");
     }
     cluster.stop("nomad", "KILL");
-    kill("KILL", cluster.plugin_pid());
+    kill("KILL", cluster.daemon_pid());
     for alloc in &doomed {
         kill("KILL", alloc.supervisor("t"));
     }

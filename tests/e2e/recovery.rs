@@ -1,4 +1,4 @@
-//! Tasks never notice that the plugin or the agent went away.
+//! Tasks never notice that the daemon, the plugin or the agent went away.
 
 use std::fs;
 use std::process::Command;
@@ -18,56 +18,27 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     let victim = cluster.run("victim", &[Task::signalled("t").jwt_ttl("1h")]);
     victim.await_state("t", "running");
     victim.await_lines("t", 1);
-    let pids = || {
-        Vec::from_iter(
-            allocs
-                .iter()
-                .map(|alloc| shell(&format!("cat /proc/{0}/task/{0}/children", alloc.supervisor("t")))),
-        )
-    };
+    let pids = || Vec::from_iter(allocs.iter().map(|alloc| alloc.pid("t")));
     let tokens = || Vec::from_iter(allocs.iter().map(|alloc| alloc.token("t")));
     let before = (pids(), tokens());
 
-    let restart_agent = |signal| {
-        cluster.stop("nomad", signal);
-        cluster.start("nomad");
-    };
-    let upheavals: [&(dyn Fn() + Sync); 5] = [
-        &|| cluster.switch_release(),
-        &|| cluster.switch_release(),
-        &|| cluster.kill_plugin(),
-        &|| restart_agent("INT"),
-        &|| restart_agent("KILL"),
+    // Each with whether it is the agent that restarts.
+    let upheavals: [(&(dyn Fn() + Sync), bool); 6] = [
+        (&|| cluster.switch_release(), false),
+        (&|| cluster.switch_release(), false),
+        (&|| cluster.kill_daemon(), false),
+        (&|| cluster.kill_plugin(), false),
+        (&|| cluster.restart_agent("INT"), true),
+        (&|| cluster.restart_agent("KILL"), true),
     ];
-    for (round, upheaval) in upheavals.into_iter().enumerate() {
-        let (plugin, old) = (cluster.plugin_pid(), victim.token("t"));
+    for (round, (upheaval, restarts_agent)) in upheavals.into_iter().enumerate() {
+        let old = victim.token("t");
         let stamps = Vec::from_iter(allocs.iter().map(|alloc| alloc.stamp("t")));
-        let newcomer = job(&format!("new{round}"), &[group("g", "", &[Task::listener("t").jwt_ttl("1h")])]);
-        // Nomad itself fails an allocation that arrives just as the plugin exits, and places another.
-        let reschedule = "attempts = 3\ndelay = \"5s\"\ninterval = \"1h\"\nunlimited";
-        let newcomer = newcomer.replace("attempts = 0\nunlimited", reschedule);
-        std::thread::scope(|scope| {
-            let switch = scope.spawn(upheaval);
-            until(|| {
-                switch.is_finished()
-                    || cluster.status().is_null()
-                    || !fs::exists(format!("/proc/{plugin}")).unwrap()
-            });
-            cluster.consul.revoke(&old);
-            cluster.submit(&newcomer);
-        });
-        assert_eq!(
-            cluster.plugin_pid() == plugin,
-            round == 4,
-            "only a killed agent leaves the plugin running"
-        );
-        if round < 2 {
-            until_eq(|| cluster.attribute("version") == NEXT_VERSION, round == 0);
-        }
-        let placed = || cluster.nomad("GET", &format!("job/new{round}/allocations"), Json::Null);
-        let placed = watch(placed, |placed| items(placed).any(|alloc| alloc["ClientStatus"] == "running"));
-        let starts = |alloc: &Json| Alloc { id: string(&alloc["ID"]), cluster: &cluster }.lines("t").len();
-        until_eq(|| items(&placed).map(starts).sum(), 1);
+        upheaval();
+        cluster.consul.revoke(&old);
+        until_eq(|| cluster.attribute("version") == NEXT_VERSION, round == 0);
+        let newcomer = cluster.run(&format!("new{round}"), &[Task::listener("t").jwt_ttl("1h")]);
+        assert_eq!(newcomer.await_lines("t", 1).len(), 1);
         assert_eq!(cluster.consul.owner(&victim.next_token("t", &old)), "t");
         until_eq(|| victim.notices("t"), round + 1);
         // An exec gets through only once Nomad has recovered the task.
@@ -76,7 +47,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
         });
         // A restarted agent writes its own token over that of each task that it logs in too.
         let rewritten = || Vec::from_iter((0..20).filter(|&n| allocs[n].stamp("t") != stamps[n]));
-        until_eq(rewritten, if round < 3 { vec![] } else { (10..20).collect() });
+        until_eq(rewritten, if restarts_agent { (10..20).collect() } else { vec![] });
         until_eq(|| (pids(), tokens()), before.clone());
     }
     for alloc in &allocs {
@@ -87,7 +58,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
             (String::new(), vec![], Some(0))
         );
     }
-    assert_eq!((victim.notices("t"), cluster.consul.our_tokens().len()), (5, 26));
+    assert_eq!((victim.notices("t"), cluster.consul.our_tokens().len()), (6, 27));
 }
 
 e2e!(a_bad_binary_or_bad_state_costs_no_other_task, v1_7_7, v1_11_3);
@@ -95,26 +66,26 @@ fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
     let cluster = setup.start();
     let [sound, damaged] = ["sound", "damaged"].map(|job| cluster.run(job, &[Task::signalled("t")]));
     [&sound, &damaged].iter().for_each(|alloc| _ = alloc.await_state("t", "running"));
-    let (plugin, installed, whole) =
-        (cluster.plugin_pid(), cluster.path("plugins/nomad-driver-keeper"), fs::read(KEEPER).unwrap());
+    let (daemon, installed, whole) =
+        (cluster.daemon_pid(), cluster.path("plugins/nomad-driver-keeper"), fs::read(KEEPER).unwrap());
     let refuses = |content: &[u8], reason| {
         fs::write(cluster.path("draft"), content).unwrap();
         shell(&format!("chmod +x {0} && mv {0} {installed}", cluster.path("draft")));
         watch(|| string(&cluster.status()["upgrade_refused"]), |refusal| refusal.contains(reason));
-        assert_eq!(cluster.plugin_pid(), plugin);
+        assert_eq!(cluster.daemon_pid(), daemon);
     };
     refuses(&whole[..whole.len() - 100], "it is cut short");
     refuses(&fs::read("/bin/true").unwrap(), "it is not nomad-driver-keeper");
 
     let too_new = cluster.path("keeper/tokens/later.json");
-    fs::write(&too_new, r#"{"format":2,"record":{}}"#).unwrap();
-    refuses(&whole, "later.json\" has format 2");
+    fs::write(&too_new, r#"{"format":3,"record":{}}"#).unwrap();
+    refuses(&whole, "later.json\" has format 3");
     let (is_installed, refusal) = cluster.keeper(&["install", "--plugin-dir", &cluster.path("plugins")]);
-    assert!(!is_installed && refusal.contains("has format 2"), "{refusal}");
+    assert!(!is_installed && refusal.contains("has format 3"), "{refusal}");
 
     let record = shell(&format!("ls {}", cluster.path(&format!("keeper/tokens/{}*", damaged.id))));
     fs::write(&record, "{\"format\":1,").unwrap();
-    kill("KILL", plugin);
+    kill("KILL", daemon);
     assert_says(&damaged.await_event("t", "no longer kept"), &record);
     assert_eq!(items(&cluster.status()["refused"]).count(), 2);
     sound.revoke("t");
@@ -122,26 +93,26 @@ fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
     assert_eq!([&record, &too_new].map(|file| fs::metadata(file).unwrap().len()), [12, 24]);
 }
 
-e2e!(an_exit_and_a_notice_survive_the_plugin, v1_7_7, v1_11_3);
-fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
+e2e!(an_exit_and_a_notice_survive_the_daemon, v1_7_7, v1_11_3);
+fn an_exit_and_a_notice_survive_the_daemon(setup: Setup) {
     let cluster = setup.start();
     let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").jwt_ttl("1h")]);
     told.await_state("t", "running");
     told.await_lines("t", 1);
-    // The splay is random, and may be over before the plugin is caught.
-    let (plugin, notices, token) = until_some(|| {
+    // The splay is random, and may be over before the daemon is caught.
+    let (daemon, notices, token) = until_some(|| {
         let (notices, token) = (told.notices("t"), told.revoke("t"));
-        let plugin = cluster.freeze_plugin();
+        let daemon = cluster.freeze_daemon();
         let record: Json =
             serde_json::from_str(&shell(&format!("cat {}", cluster.path("keeper/tokens/*")))).unwrap();
-        if record["record"]["ledger"]["notice_at"].is_number() && told.notices("t") == notices {
-            return Some((plugin, notices, token));
+        if record["record"]["delivery"]["notice"]["due_at"].is_number() && told.notices("t") == notices {
+            return Some((daemon, notices, token));
         }
-        kill("CONT", plugin);
+        kill("CONT", daemon);
         until_eq(|| told.notices("t"), notices + 1);
         None
     });
-    kill("KILL", plugin);
+    kill("KILL", daemon);
     assert_eq!(told.await_lines("t", notices + 2)[notices + 1], format!("hup env= file={token}"));
     cluster.stop_job("told");
 
@@ -150,6 +121,7 @@ fn an_exit_and_a_notice_survive_the_plugin(setup: Setup) {
     alloc.await_state("t", "running");
     let supervisor = alloc.supervisor("t");
     cluster.stop("nomad", "INT");
+    kill("KILL", cluster.freeze_daemon());
     fs::write(alloc.path("t/local/go"), "").unwrap();
     until(|| !fs::exists(format!("/proc/{supervisor}")).unwrap());
     assert_eq!(cluster.consul.owner(&alloc.token("t")), "t");
@@ -187,6 +159,7 @@ fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
         let forgotten = start(&format!("{round}-forgotten"));
         let remembered = [vec![forgotten.supervisor("t")], daemons()].concat();
         cluster.stop("nomad", "INT");
+        kill("KILL", cluster.freeze_daemon());
         remembered.iter().for_each(|pid| _ = shell(&format!("kill -9 {pid} || true")));
         until(|| remembered.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()));
         let bystanders = Vec::from_iter(remembered.iter().map(|&pid| until_some(|| bystander(pid))));
@@ -218,7 +191,7 @@ fn a_second_agent_is_refused_the_state_directory(setup: Setup) {
     let cluster = setup.start();
     let alloc = cluster.run("first", &[Task::signalled("t")]);
     alloc.await_state("t", "running");
-    until(|| shell(&format!("cat {}", cluster.path("keeper/tokens/*"))).contains(r#""stage":"running""#));
+    until(|| cluster.records().contains(r#""candidate":null"#));
     let state = || shell(&format!("find {} -printf '%p %i %T@\\n'", cluster.path("keeper")));
     let before = state();
 

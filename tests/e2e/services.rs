@@ -80,7 +80,7 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
     start("crashes", "").sh("t", "kill -9 -1");
     await_nothing_left(&cluster);
 
-    // The plugin is kept from noticing the deletion until it needs the token for the stop.
+    // The daemon is kept from noticing the deletion until it needs the token for the stop.
     let alloc = start("revoked", "");
     proxy.handle(
         |request| if request.is("login") { Reply::new(500, "No cluster leader") } else { request.forward() },
@@ -105,12 +105,12 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
         steps.into_iter().flat_map(|step| [(step, false), (step, true)]).enumerate()
     {
         let alloc = start(&format!("killed{round}"), "");
-        let (plugin, (killed, was_killed), once) = (cluster.plugin_pid(), channel(), std::sync::Once::new());
+        let (daemon, (killed, was_killed), once) = (cluster.daemon_pid(), channel(), std::sync::Once::new());
         proxy.handle(move |request| {
             if request.is(step) {
                 once.call_once(|| {
                     is_done.then(|| request.forward());
-                    kill("KILL", plugin);
+                    kill("KILL", daemon);
                     killed.send(()).unwrap();
                 });
             }
@@ -120,9 +120,6 @@ fn no_way_of_stopping_leaves_an_orphan(setup: Setup) {
         until(|| was_killed.try_recv().is_ok());
         alloc.await_lines("t", 1);
         until_eq(|| (cluster.consul.instances("t"), cluster.consul.our_tokens()), (0, vec![]));
-        // If the kill cut short Nomad's last call, the task's record stays for as long as its directory.
-        alloc.await_state("t", "dead");
-        until(|| cluster.try_nomad("GET", &format!("client/allocation/{}/gc", alloc.id), Json::Null).is_ok());
         cluster.await_clean();
     }
 }

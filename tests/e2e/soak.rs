@@ -33,13 +33,13 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
         (awaited[victim], revocations[victim]) = (Some(old), revocations[victim] + 1);
 
         passers.push(cluster.run(&format!("passer{rounds}"), &[Task::listener("t").jwt_ttl("1h")]));
-        // Nomad itself fails an allocation that reaches the client just as the plugin exits.
+        // Nomad itself fails an allocation that reaches the client just as the plugin is killed.
         until(|| passers[rounds - 1].path("").exists());
         if let Some(done) = passers.len().checked_sub(3) {
             passers[done].await_lines("t", 1);
             cluster.stop_job(&format!("passer{}", done + 1));
         }
-        match random.u8(..5) {
+        match random.u8(..6) {
             0 => cluster.switch_release(),
             1 => {
                 // Nomad gives a task one recovery and one second start, so it gets to finish those first.
@@ -47,10 +47,11 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
                 until(|| steady.iter().all(|alloc| alloc.runs_commands("t")));
                 cluster.kill_plugin();
             }
+            5 => cluster.kill_daemon(),
             2 => {
-                let plugin = cluster.freeze_plugin();
+                let daemon = cluster.freeze_daemon();
                 cluster.stop("consul", "KILL");
-                kill("CONT", plugin);
+                kill("CONT", daemon);
                 cluster.start("consul");
             }
             fault => {

@@ -1,10 +1,10 @@
-//! A supervisor by itself, spoken to as the plugin does.
+//! A supervisor by itself, spoken to as the daemon does.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 
-use nomad_driver_keeper::supervisor::{receive, send, socket};
+use nomad_driver_keeper::ipc::{receive, send, socket};
 use rustix::net::{SocketAddrUnix, bind, connect, listen};
 
 use crate::support::*;

@@ -10,9 +10,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::findings::Findings;
 use super::usage::KeptToken;
 use crate::cli::output::span;
-use crate::consul::{Consul, Login, Owner, Token, Urgency};
+use crate::consul::{Consul, Login, Urgency};
 use crate::fault::Fault;
 use crate::nomad::{AgentInfo, Allocation};
+use crate::state::{Owner, Token};
 use crate::task_dir::{Jwt, TaskDir};
 
 /// What Consul allows between its clock and a JWT's, unless the auth method says otherwise.

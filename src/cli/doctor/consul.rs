@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use super::findings::Findings;
 use crate::cli::clients::Clients;
-use crate::consul::{Login, Owner, Urgency};
+use crate::consul::{Login, Urgency};
 use crate::fault::Cause;
 use crate::secret::Secret;
+use crate::state::Owner;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Datacenter {

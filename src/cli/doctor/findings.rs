@@ -8,10 +8,10 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 
 use crate::cli::output::{Format, plain, plain_lines, print, print_json, progress};
-use crate::word::word;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 enum Verdict {
     Ok,
     /// It could not be checked from here.
@@ -72,7 +72,7 @@ impl Findings {
                 Verdict::Fail => AnsiColor::Red,
             };
             let style = colour.on_default();
-            let label = format!("{:4}", word(verdict));
+            let label = format!("{:4}", verdict.into_str());
             let message = plain_lines(&finding.message, "        ");
             self.progress
                 .suspend(|| print(format!("{style}{label}{style:#}  {}: {message}", plain(subject))));

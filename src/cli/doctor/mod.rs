@@ -74,6 +74,11 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
     {
         node::check_tokens(&mut findings, status);
     }
+    if file.is_none()
+        && let Ok(status) = &clients.plugin
+    {
+        node::check_secrets(&mut findings, status, alloc.as_ref().map(|alloc| &*alloc.id));
+    }
     let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
     let mut methods: BTreeSet<_> = kept.iter().map(|token| token.auth_method()).collect();
     if job.is_none() {

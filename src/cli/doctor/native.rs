@@ -5,10 +5,10 @@ use serde_json::Value as Json;
 use super::consul::Datacenter;
 use super::findings::Findings;
 use super::usage::kept_tokens;
+use crate::DRIVER;
 use crate::cli::clients::Clients;
 use crate::fault::Cause;
 use crate::nomad::{AgentInfo, Allocation, Group, Nomad, Service, Task};
-use crate::plugin::DRIVER;
 
 type Version = [u32; 3];
 

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::findings::Findings;
+use crate::BINARY;
 use crate::cli::output::short;
+use crate::daemon::NodeStatus;
 use crate::nomad::AgentInfo;
-use crate::plugin::{BINARY, NodeStatus};
 use crate::sandbox::Isolation;
 
 pub fn check(
@@ -32,7 +33,11 @@ pub fn check(
             return findings.fail("plugin", message);
         }
     };
-    let problems = status.upgrade_refused.iter().chain(&status.tasks.refused).cloned().collect();
+    let mut problems = status.refused.clone();
+    problems.extend(status.state_dir_fault.iter().chain(&status.upgrade_refused).cloned());
+    if !status.has_agent {
+        problems.push("the daemon runs, but no Nomad agent is connected to it; start the agent".into());
+    }
     findings.all_clear_or("plugin", &format!("version {} is installed and loaded", status.version), problems);
 
     match (status.sandbox, status.sandbox.check()) {
@@ -57,8 +62,18 @@ fn missing_plugin_advice(plugin_dir: &Path, error: &anyhow::Error) -> String {
     }
 }
 
+/// Names each task, of one allocation or of all, whose token is not kept in memory.
+pub fn check_secrets(findings: &mut Findings, status: &NodeStatus, alloc_id: Option<&str>) {
+    for token in status.tokens.iter().filter(|token| alloc_id.is_none_or(|id| token.owner.alloc_id == id)) {
+        if let Some(advice) = &token.secrets_on_disk {
+            let task = format!("{}/{}", short(&token.owner.alloc_id), token.owner.task);
+            findings.fail("secrets", format!("the token of {task} is on disk: {advice}"));
+        }
+    }
+}
+
 pub fn check_tokens(findings: &mut Findings, status: &NodeStatus) {
-    let degraded: Vec<_> = status.tasks.tokens.iter().filter(|token| token.fault.is_some()).collect();
+    let degraded: Vec<_> = status.tokens.iter().filter(|token| token.fault.is_some()).collect();
     let Some(first) = degraded.first() else { return findings.ok("tokens", "none is degraded") };
     let alloc = short(&first.owner.alloc_id);
     findings

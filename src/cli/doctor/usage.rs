@@ -2,8 +2,8 @@
 
 use serde_json::Value as Json;
 
+use crate::DRIVER;
 use crate::nomad::{Group, Task};
-use crate::plugin::DRIVER;
 use crate::task_dir::IdentityNames;
 
 /// A task whose token keeper is asked to keep.

@@ -20,9 +20,9 @@ use tokio::time::sleep;
 use self::cuts::CutDetector;
 use self::slots::{WatchSlot, WatchSlots};
 use self::table::TokenTable;
-use super::Token;
 use super::agent::{Agent, Connection, Consistency, Reply};
 use crate::fault::Fault;
+use crate::state::Token;
 use crate::time::{Moment, Pacer, Rate};
 
 const POLLS: usize = 3;

@@ -122,6 +122,19 @@ impl Alloc<'_> {
         watch(|| processes(|line| line == label), |pids| pids.len() == 1)[0]
     }
 
+    /// The main process of a task on this driver.
+    pub fn pid(&self, task: &str) -> String {
+        shell(&format!("cat /proc/{0}/task/{0}/children", self.supervisor(task)))
+    }
+
+    /// A task's entry in `status`.
+    pub fn status(&self, task: &str) -> Json {
+        let status = self.cluster.status();
+        let found =
+            items(&status["tokens"]).find(|token| token["alloc_id"] == *self.id && token["task"] == task);
+        found.cloned().unwrap_or_default()
+    }
+
     #[track_caller]
     pub fn await_event(&self, task: &str, fragment: &str) -> String {
         let events =

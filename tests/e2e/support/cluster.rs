@@ -117,7 +117,7 @@ impl Cluster {
         (output.status.success(), text(&output))
     }
 
-    /// Null while no plugin answers.
+    /// Null while no daemon answers.
     pub fn status(&self) -> Json {
         serde_json::from_str(&self.keeper(&["status", "--json"]).1).unwrap_or_default()
     }
@@ -185,25 +185,41 @@ impl Cluster {
             [0]
     }
 
-    /// Returns when its successor is at work.
-    pub fn kill_plugin(&self) {
-        self.kill_plugin_now(self.freeze_plugin());
-    }
-
-    pub fn kill_plugin_now(&self, old: u32) {
-        kill("KILL", old);
-        until(|| self.plugin_pid() != old && !self.status().is_null());
-    }
-
-    /// Stops the plugin in its tracks at a moment when no login is under way, and returns its PID. A kill
-    /// during a login would leak that token, which no client can prevent.
-    pub fn freeze_plugin(&self) -> u32 {
+    /// The one that holds the state directory. Earlier ones may still be finishing requests.
+    #[track_caller]
+    pub fn daemon_pid(&self) -> u32 {
         until_some(|| {
-            let pid = self.plugin_pid();
+            let pid = fs::read_to_string(self.path("keeper/lock")).ok()?.parse().ok()?;
+            is_running(pid).then_some(pid)
+        })
+    }
+
+    /// Returns when Nomad has launched another.
+    pub fn kill_plugin(&self) {
+        let old = self.plugin_pid();
+        kill("KILL", old);
+        until(|| self.plugin_pid() != old && self.status()["has_agent"] == true);
+    }
+
+    /// Returns when its successor is at work.
+    pub fn kill_daemon(&self) {
+        self.kill_daemon_now(self.freeze_daemon());
+    }
+
+    pub fn kill_daemon_now(&self, old: u32) {
+        kill("KILL", old);
+        until(|| self.daemon_pid() != old && !self.status().is_null());
+    }
+
+    /// Stops the daemon in its tracks at a moment when no login is under way, and returns its PID. A kill
+    /// during a login would leak that token, which no client can prevent.
+    pub fn freeze_daemon(&self) -> u32 {
+        until_some(|| {
+            let pid = self.daemon_pid();
             kill("STOP", pid);
             // A request that it had sent has been served by the time that a later write of ours has.
             self.consul.must("PUT", "kv/barrier", json!(1));
-            let records = shell(&format!("cat {DIR}/keeper/tokens/* 2>/dev/null || true"));
+            let records = self.records();
             let is_safe = self.consul.our_tokens().iter().all(|accessor| records.contains(accessor));
             if !is_safe {
                 kill("CONT", pid);
@@ -212,13 +228,40 @@ impl Cluster {
         })
     }
 
+    /// The text of every record of a token.
+    pub fn records(&self) -> String {
+        shell(&format!("cat {DIR}/keeper/tokens/* 2>/dev/null || true"))
+    }
+
+    pub fn restart_agent(&self, signal: &str) {
+        self.stop("nomad", signal);
+        self.start("nomad");
+    }
+
+    /// Does to the client what a power cut does, up to the start of its agent.
+    pub fn cut_power(&self) {
+        let daemon = self.freeze_daemon();
+        kill("STOP", self.plugin_pid());
+        let plugin = self.plugin_pid();
+        self.stop("nomad", "KILL");
+        let helpers = processes(|line| line.starts_with("nomad-driver-keeper ") || line.ends_with("logmon"));
+        for pid in [plugin, daemon].into_iter().chain(helpers) {
+            shell(&format!("kill -9 {pid} 2>/dev/null || true"));
+            until(|| !is_running(pid));
+        }
+        shell(&format!(
+            "grep -oE '{DIR}/nomad/alloc/[^ ]*/(secrets|private) ' /proc/mounts | xargs -r -n1 umount --lazy
+            cat /proc/sys/kernel/random/uuid > /run/boot_id.$$ && mount --bind /run/boot_id.$$ /proc/sys/kernel/random/boot_id"
+        ));
+    }
+
     pub fn install(&self, binary: &str) {
         run(Command::new(binary)
             .args(["install", "--plugin-dir", &self.path("plugins")])
             .args(["--state-dir", &self.path("keeper")]));
     }
 
-    /// Returns when the plugin of the other release is at work.
+    /// Returns when the daemon of the other release is at work.
     pub fn switch_release(&self) {
         let is_next = watch(|| self.status(), |status| !status.is_null())["version"] == NEXT_VERSION;
         self.install(&if is_next { KEEPER.into() } else { next_release() });
@@ -237,7 +280,7 @@ impl Cluster {
     pub fn await_clean(&self) {
         until_eq(|| self.consul.our_tokens(), vec![]);
         until_eq(
-            || shell(&format!("find {DIR}/keeper/tasks {DIR}/keeper/tokens -mindepth 1 2>&1 || true")),
+            || shell(&format!("find {DIR}/keeper/{{tasks,tokens,files}} -mindepth 1 2>/dev/null || true")),
             String::new(),
         );
     }

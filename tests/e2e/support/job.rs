@@ -104,6 +104,12 @@ impl Task {
         Self { config: self.config.replace("consul_token", file), ..self }
     }
 
+    /// With the companion's template, which has these lines too.
+    pub fn served(self, lines: &str) -> Self {
+        let paths = "source = \"local/consul.env.tpl\"\ndestination = \"secrets/consul.env\"";
+        self.reading("keeper_token").with(&format!("template {{\n{paths}\nsplay = \"0s\"\n{lines}\n}}"))
+    }
+
     pub fn in_docker(self) -> Self {
         self.driver("docker").config("image = \"busybox:keeper\"\nnetwork_mode = \"none\"")
     }

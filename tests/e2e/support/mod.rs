@@ -63,6 +63,16 @@ pub fn next_release() -> String {
     std::env::var("KEEPER_NEXT_BIN").expect("run scripts/test, which builds a second release")
 }
 
+/// The build of the last release.
+pub fn last_release() -> String {
+    std::env::var("KEEPER_RELEASED_BIN").expect("run scripts/test, which builds the last release")
+}
+
+/// The suite runs the long tests at a part of their size, and `scripts/test --full` at their whole.
+pub fn scaled(usual: usize, full: usize) -> usize {
+    if std::env::var_os("KEEPER_TEST_FULL").is_some() { full } else { usual }
+}
+
 pub fn project(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
@@ -132,6 +142,10 @@ pub fn until_some<T: Debug>(look: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn assert_says(text: &str, fragment: &str) {
     assert!(text.contains(fragment), "{fragment:?} is not in:\n{text}");
+}
+
+pub fn is_running(pid: u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| !arguments.is_empty())
 }
 
 pub fn kill(signal: &str, pid: u32) {
