@@ -63,8 +63,9 @@ async fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<
         socket.read_to_end(&mut reply).await
     };
     timeout(2 * ROTATE_TIMEOUT, exchange).await.context("the daemon does not answer")??;
-    let reply: Result<T, String> =
-        serde_json::from_slice(&reply).context("the daemon went away or is another release; try again")?;
+    let reply: Result<T, String> = serde_json::from_slice(&reply).context(
+        "the daemon went away or is another release; try again, with the binary in Nomad's plugin_dir",
+    )?;
     reply.map_err(|reason| anyhow!(reason))
 }
 

@@ -136,7 +136,7 @@ fn the_last_release_gives_way_under_running_tasks(setup: Setup) {
         )
     };
     let before = seen();
-    assert_eq!(cluster.status()["version"], "0.1.0");
+    assert_says(&run(cluster.cli(&last_release()).arg("status")), "keeper 0.1.0");
 
     cluster.install(KEEPER);
     until(|| cluster.status()["has_agent"] == true && alloc.runs_commands("signal"));
