@@ -7,6 +7,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Default)]
 pub struct Background {
     stop: CancellationToken,
@@ -14,6 +16,8 @@ pub struct Background {
     exclusive: TaskTracker,
     /// Work that may go on beside a successor, such as a request in flight.
     lingering: TaskTracker,
+    /// Lingering work whose outcome belongs in the records, and that is worth a short wait.
+    brief: TaskTracker,
 }
 
 impl Background {
@@ -47,6 +51,11 @@ impl Background {
         self.lingering.token()
     }
 
+    /// While this lives, [`Self::stop`] waits a moment before it ends anything.
+    pub fn brief_work(&self) -> TaskTrackerToken {
+        self.brief.token()
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.stop.is_cancelled()
     }
@@ -57,6 +66,8 @@ impl Background {
 
     /// Ends the exclusive work. Returns `false` if some file I/O still hangs after `timeout`.
     pub async fn stop(&self, timeout: Duration) -> bool {
+        self.brief.close();
+        let _ = tokio::time::timeout(BRIEF_TIMEOUT, self.brief.wait()).await;
         self.stop.cancel();
         self.exclusive.close();
         tokio::time::timeout(timeout, self.exclusive.wait()).await.is_ok()

@@ -25,6 +25,7 @@ mod http;
 mod log;
 mod metrics;
 mod nomad;
+mod proxy;
 mod sandbox;
 mod secret;
 mod sockets;

@@ -39,6 +39,10 @@ impl Sockets {
         Self { state_dir: state_dir.into(), inherited: inherited.into(), listeners: watch::Sender::default() }
     }
 
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
+    }
+
     pub fn listen(&self, name: &str, kind: SocketType) -> Result<()> {
         let path = self.state_dir.join(name);
         let inherited = self.inherited.lock().remove(name);

@@ -8,8 +8,19 @@ use super::output::{Format, plain, plain_lines, print, print_json, print_table, 
 use crate::credential::TokenStatus;
 use crate::daemon::{NodeStatus, Rotated, ask_rotate, ask_status};
 
-const HEADER: [&str; 10] =
-    ["ALLOC", "JOB", "TASK", "STATE", "ACCESSOR", "AGE", "EXPIRES", "ROTATIONS", "LAST CHANGE", "PENDING"];
+const HEADER: [&str; 11] = [
+    "ALLOC",
+    "JOB",
+    "TASK",
+    "STATE",
+    "ACCESSOR",
+    "AGE",
+    "EXPIRES",
+    "JWT ENDS",
+    "ROTATIONS",
+    "LAST CHANGE",
+    "PENDING",
+];
 
 pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     let status = ask_status(state_dir).await?;
@@ -58,7 +69,7 @@ fn task_label(token: &TokenStatus) -> String {
     plain(&format!("{}/{}", short(&token.owner.alloc_id), token.owner.task))
 }
 
-fn row(token: &TokenStatus) -> [String; 10] {
+fn row(token: &TokenStatus) -> [String; 11] {
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
     let change = token.last_change_seconds_ago.zip(token.last_change_reason);
     let mut pending = Vec::new();
@@ -76,6 +87,7 @@ fn row(token: &TokenStatus) -> [String; 10] {
         or_dash(token.accessor.as_deref().map(short)),
         or_dash(token.age_seconds.map(span)),
         or_dash(token.expires_in_seconds.map(|seconds| format!("in {}", span(seconds)))),
+        or_dash(token.jwt_expires_in_seconds.map(|seconds| format!("in {}", span(seconds)))),
         token.rotations.to_string(),
         or_dash(change.map(|(ago, reason)| format!("{} ago, {}", span(ago), reason.into_str()))),
         if pending.is_empty() { "-".into() } else { pending.join(", ") },

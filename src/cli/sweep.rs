@@ -13,9 +13,10 @@ use super::clients::{consul_from_environment, operator_token};
 use super::output::{Format, plain, print, print_json, print_table, progress, short, span};
 use crate::consul::{Agent, Consul};
 use crate::credential::Condition;
-use crate::daemon::{NodeStatus, ask_status};
+use crate::daemon::{NodeStatus, ask_end_allocations, ask_status};
 use crate::fault::Fault;
 use crate::nomad::Nomad;
+use crate::proxy::UNNAMED_NODE;
 use crate::secret::Secret;
 use crate::state::{Owner, Scope};
 
@@ -68,6 +69,8 @@ struct Orphan {
 #[derive(Default, Serialize)]
 struct Outcome {
     tokens: Vec<Orphan>,
+    /// Allocations that are over, but never logged out at this node's relay.
+    relayed_allocations: BTreeSet<String>,
     /// They may belong to another Nomad cluster or region, so their tokens are spared.
     unknown_nodes: BTreeSet<String>,
     /// Why the tokens of this node's running tasks were not checked, if they were not.
@@ -91,6 +94,11 @@ pub async fn sweep(state_dir: &Path, args: SweepArgs, format: Format) -> Result<
     let mut outcome = found.context("nothing was deleted")?;
 
     if args.yes {
+        // First, or the relay would replace the tokens that are deleted.
+        if !outcome.relayed_allocations.is_empty() {
+            let alloc_ids = outcome.relayed_allocations.iter().cloned().collect();
+            ask_end_allocations(state_dir, alloc_ids).await.context("nothing was deleted")?;
+        }
         outcome.errors = delete(agent, &operator, &mut outcome.tokens).await;
     }
     if format.json {
@@ -125,18 +133,44 @@ async fn find_orphans(
     let now = Timestamp::now();
     let nomad = Nomad::from_environment()?;
     let nodes: HashSet<_> = nomad.nodes().await?.into_iter().map(|node| node.id).collect();
-    let namespaces = tokens.values().map(|token| token.owner.namespace.clone()).collect();
-    let living = living_allocations(&nomad, namespaces, now.checked_sub(min_age)?).await?;
+    let status = ask_status(state_dir).await;
+    let relayed =
+        Vec::from_iter(status.iter().flat_map(|status| &status.tokens).filter(|token| token.relayed));
+    let owners = tokens.values().map(|token| &token.owner).chain(relayed.iter().map(|token| &token.owner));
+    let namespaces = owners.map(|owner| owner.namespace.clone()).collect();
+    let Allocations { living, over } =
+        list_allocations(&nomad, namespaces, now.checked_sub(min_age)?).await?;
+    // An allocation that this Nomad does not list may be another cluster's, unless its node is this one's.
+    let is_of_this_cluster = |owner: &Owner| {
+        let is_forgotten = forgotten_nodes.iter().any(|prefix| owner.node_id.starts_with(prefix));
+        nodes.contains(&owner.node_id)
+            || is_forgotten
+            || (owner.node_id == UNNAMED_NODE && over.contains(&owner.alloc_id))
+    };
 
     let mut outcome = Outcome::default();
     let mut superseded = HashSet::new();
-    match ask_status(state_dir).await {
+    match &status {
         // A record that cannot be read could hold any token.
         Ok(status) if !status.refused.is_empty() => {
             outcome.running_tasks_unchecked = Some("the plugin cannot read a record; see `status`".into());
         }
-        Ok(status) => superseded = superseded_tokens(tokens, &status),
+        Ok(status) => superseded = superseded_tokens(tokens, status),
         Err(error) => outcome.running_tasks_unchecked = Some(format!("{error:#}")),
+    }
+
+    for token in relayed.iter().filter(|token| token.state != Condition::Cleanup) {
+        let is_young = token.age_seconds.is_some_and(|age| age < min_age.unsigned_abs().as_secs());
+        let may_be_in_use =
+            living.contains(&token.owner.alloc_id) || (is_young && !over.contains(&token.owner.alloc_id));
+        if may_be_in_use {
+            continue;
+        }
+        if is_of_this_cluster(&token.owner) {
+            outcome.relayed_allocations.insert(token.owner.alloc_id.clone());
+        } else {
+            outcome.unknown_nodes.insert(token.owner.node_id.clone());
+        }
     }
 
     for KeeperToken { owner, listed } in tokens.values() {
@@ -146,8 +180,7 @@ async fn find_orphans(
         if age < min_age || may_be_in_use {
             continue;
         }
-        let is_forgotten = forgotten_nodes.iter().any(|prefix| owner.node_id.starts_with(prefix));
-        if !nodes.contains(&owner.node_id) && !is_forgotten {
+        if !is_superseded && !is_of_this_cluster(owner) {
             outcome.unknown_nodes.insert(owner.node_id.clone());
             continue;
         }
@@ -164,25 +197,33 @@ async fn find_orphans(
     Ok(outcome)
 }
 
-async fn living_allocations(
+#[derive(Default)]
+struct Allocations {
+    living: HashSet<String>,
+    over: HashSet<String>,
+}
+
+async fn list_allocations(
     nomad: &Nomad,
     mut namespaces: BTreeSet<String>,
     recently: Timestamp,
-) -> Result<HashSet<String>> {
+) -> Result<Allocations> {
     // Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
     // token for every namespace may read one that does not exist, so ask for such a one too.
     namespaces.insert(format!("keeper-{:016x}", fastrand::u64(..)));
-    let mut living = HashSet::new();
+    let mut found = Allocations::default();
     for namespace in &namespaces {
         let allocations = nomad.allocations(namespace).await;
         for alloc in allocations.context("NOMAD_TOKEN must have read-job in every namespace")? {
             // One that has just ended may still be draining, or cleaning up with its tokens.
             if !alloc.is_over() || alloc.has_changed_since(recently) {
-                living.insert(alloc.id);
+                found.living.insert(alloc.id);
+            } else {
+                found.over.insert(alloc.id);
             }
         }
     }
-    Ok(living)
+    Ok(found)
 }
 
 /// The accessors of tokens that the plugin's tasks once had, and that the plugin has let go of.
@@ -195,11 +236,14 @@ fn superseded_tokens(tokens: &HashMap<String, KeeperToken>, status: &NodeStatus)
     let mut current_indexes = BTreeMap::new();
     for task in &status.tokens {
         // In any other state the process may not have heard of its current token yet.
-        if task.state == Condition::Ok
-            && let Some(current) = task.accessor.as_ref().and_then(|accessor| tokens.get(accessor))
-        {
-            current_indexes.insert(&task.owner, current.listed.create_index);
-        }
+        let current = task.accessor.as_ref().and_then(|accessor| tokens.get(accessor));
+        let index = match current {
+            Some(current) if task.state == Condition::Ok => current.listed.create_index,
+            _ => 0,
+        };
+        // A task can have a token of ours and one of Nomad's, and the older one counts.
+        let lowest = current_indexes.entry(&task.owner).or_insert(index);
+        *lowest = index.min(*lowest);
     }
     let mut superseded = HashSet::new();
     for (accessor, token) in tokens {
@@ -242,7 +286,7 @@ async fn delete(agent: &Agent, operator: &Secret, tokens: &mut [Orphan]) -> Vec<
 }
 
 fn show(outcome: &Outcome, has_deleted: bool) {
-    let Outcome { tokens, unknown_nodes, running_tasks_unchecked, errors } = outcome;
+    let Outcome { tokens, relayed_allocations, unknown_nodes, running_tasks_unchecked, errors } = outcome;
     if tokens.is_empty() {
         print("Found no token of keeper's to delete.");
     } else {
@@ -253,6 +297,13 @@ fn show(outcome: &Outcome, has_deleted: bool) {
         } else {
             print("\nAdd --yes to delete them.");
         }
+    }
+    if !relayed_allocations.is_empty() {
+        let list = plain(&Vec::from_iter(relayed_allocations.iter().map(|id| short(id))).join(", "));
+        let outcome = if has_deleted { "It is ending their logins" } else { "Add --yes to end their logins" };
+        print(format!(
+            "These allocations are over, but never logged out at this node's relay: {list}. {outcome}."
+        ));
     }
     if let Some(reason) = running_tasks_unchecked {
         print(plain(&format!("The tokens of running allocations were not checked: {reason}")));

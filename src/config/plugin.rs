@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,12 @@ options! {
         denied_host_gids: IdRanges = "",
         /// Variables that are removed from every task's environment. `*` matches any text.
         denied_envvars: Vec<String>,
+        /// Serves the [relay](../docs/relay.md) at `relay/http.sock` and `relay/grpc.sock` in `state_dir`, and
+        /// keeps the tokens that Nomad logs in for through it.
+        relay: bool = false,
+        /// With the relay: how long a replaced token stays valid after Nomad has fetched the new one from
+        /// `_keeper/token`.
+        logout_delay: Duration = "1m",
         /// How Consul is reached.
         consul: ConsulOptions,
     }
@@ -53,6 +60,11 @@ options! {
         /// `host:port`, an `http://` or `https://` URL, or `unix:///path`. Falls back on
         /// `CONSUL_HTTP_ADDR`, then on `127.0.0.1:8500`.
         address: Option<String>,
+        /// With the relay: the agent's gRPC address, for Envoy. It is reached with TLS if it has `https://`, or
+        /// with a `grpc_ca_file`. Falls back on `CONSUL_GRPC_ADDR`, then on `127.0.0.1:8502`.
+        grpc_address: Option<String>,
+        /// The only CA to trust there. Falls back on `CONSUL_GRPC_CACERT`, then on `ca_file`.
+        grpc_ca_file: Option<PathBuf>,
         /// The JWT auth method that tasks log in to.
         auth_method: Name = "nomad-workloads",
         /// Uses TLS for an address with no scheme. Falls back on `CONSUL_HTTP_SSL`, then on whether this

@@ -4,21 +4,21 @@
 //! in flight is one connection, so the budget is kept by counting calls: 4 logins, 4 other calls about
 //! tokens, 3 about services and, in `watch`, 3 polls and 50 parked watches.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use reqwest::header::HeaderValue;
+use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, Method, RequestBuilder, Version};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::login::{Login, Meta, Urgency};
+use super::login::{LoggedIn, Login, LoginError, Urgency};
 use super::refusal::{self, Refusal};
 use crate::fault::{Cause, Fault};
 use crate::http::{Address, Pem, basic_auth};
@@ -91,7 +91,7 @@ pub struct Replication {
 struct LoginRequest<'a> {
     auth_method: &'a str,
     bearer_token: &'a Secret,
-    meta: Meta,
+    meta: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -136,14 +136,17 @@ impl Agent {
         LOGINS + MOST_OVERDUE_LOGINS + CALLS + SERVICE_CALLS - free
     }
 
-    pub(super) async fn login(&self, method: &str, login: &Login<'_>) -> Result<Token, Fault> {
+    pub(super) async fn login(&self, method: &str, login: &Login<'_>) -> Result<LoggedIn, LoginError> {
         // Renewals queue apart, so a first login never waits behind more than a few of them.
         let renewal_turn =
             if login.urgency == Urgency::Renewal { self.renewals.acquire().await.ok() } else { None };
         let turn = self.logins.acquire().await;
-        let meta = Meta::of(login.owner);
-        let request =
-            self.request(Connection::Shared, Method::POST, &["acl", "login"], None)?.query(&self.scope);
+        let meta = login.meta();
+        let scope = Scope {
+            ns: login.scope.ns.clone().or(self.scope.ns.clone()),
+            partition: login.scope.partition.clone().or(self.scope.partition.clone()),
+        };
+        let request = self.request(Connection::Shared, Method::POST, &["acl", "login"], None)?.query(&scope);
         let request = request.json(&LoginRequest { auth_method: method, bearer_token: login.jwt, meta });
         let give_up_turn = async {
             tokio::time::sleep(LOGIN_OVERDUE_AFTER).await;
@@ -155,14 +158,18 @@ impl Agent {
             reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)) => reply?,
             never = give_up_turn => match never {},
         };
-        let reply: TokenReply = reply.map_err(|refusal| refusal.login_fault(method))?.json()?;
+        let reply = reply
+            .map_err(|refusal| LoginError { fault: refusal.login_fault(method), refusal: Some(refusal) })?;
+        let text = Secret::new(String::from_utf8_lossy(&reply.body));
+        let reply: TokenReply = reply.json()?;
 
         // It goes into headers, env files and JSON as it is; and an empty one would mean the agent's own.
         let is_plain =
             |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
         if !is_plain(reply.secret.expose()) {
             return Err(Cause::BadRequest
-                .because("the login's reply holds no usable token: is this address Consul's?"));
+                .because("the login's reply holds no usable token: is this address Consul's?")
+                .into());
         }
         let token = Token {
             accessor: reply.accessor,
@@ -175,9 +182,9 @@ impl Agent {
             self.logout(&token).await?;
             return Err(Cause::AuthMethod.because(format!(
                 "auth method {method:?} of the primary makes tokens that work only there: set its TokenLocality to \"global\""
-            )));
+            )).into());
         }
-        Ok(token)
+        Ok(LoggedIn { token, reply: text })
     }
 
     pub(super) async fn logout(&self, token: &Token) -> Result<(), Fault> {
@@ -293,7 +300,7 @@ impl Agent {
             request = request.header("X-Consul-Token", header);
         }
         if let Some(auth) = self.basic_auth.as_ref().map(Secret::expose) {
-            request = basic_auth(request, auth);
+            request = request.header(AUTHORIZATION, basic_auth(auth));
         }
         Ok(request)
     }
@@ -326,7 +333,7 @@ impl Agent {
         };
         exchange.await.map_err(|error| {
             self.forget_outdated_clients();
-            refusal::unreachable(&self.address.text, error)
+            refusal::unreachable(&self.address.text, &reqwest::Error::without_url(error).into())
         })
     }
 

@@ -1,7 +1,7 @@
 //! The local datacenter, and the primary if one is configured.
 
 use super::agent::{Agent, Consistency};
-use super::login::Login;
+use super::login::{LoggedIn, Login, LoginError};
 use super::refusal;
 use super::settings::Settings;
 use super::watch::Watcher;
@@ -17,7 +17,7 @@ pub struct Consul {
 
 impl Consul {
     pub fn new(settings: Settings) -> Self {
-        let Settings { local, primary, auth_method, primary_auth_method, basic_auth, scope } = settings;
+        let Settings { local, primary, auth_method, primary_auth_method, basic_auth, scope, .. } = settings;
         let watcher =
             |home, address| Watcher::new(Agent::new(address, home, basic_auth.clone(), scope.clone()));
         Self {
@@ -51,16 +51,16 @@ impl Consul {
     }
 
     /// Logs in here or, if this datacenter cannot do logins, at the primary.
-    pub async fn login(&self, login: Login<'_>) -> Result<Token, Fault> {
+    pub async fn login(&self, login: Login<'_>) -> Result<LoggedIn, LoginError> {
         let method = login.auth_method.unwrap_or(&self.auth_method);
         let local = &self.local().agent;
         match (local.login(method, &login).await, &self.primary) {
-            (Err(fault), Some(primary)) if fault.cause == Cause::Replication => {
+            (Err(error), Some(primary)) if error.fault.cause == Cause::Replication => {
                 primary.agent.login(self.primary_auth_method.as_deref().unwrap_or(method), &login).await
             }
-            (Err(fault), None) if fault.cause == Cause::Replication => {
+            (Err(error), None) if error.fault.cause == Cause::Replication => {
                 let primary = local.replication().await.ok().map(|status| status.source_datacenter);
-                Err(refusal::no_replication(primary.as_deref()))
+                Err(LoginError { fault: refusal::no_replication(primary.as_deref()), ..error })
             }
             (result, _) => result,
         }

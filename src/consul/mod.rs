@@ -10,7 +10,8 @@ mod watch;
 
 pub use agent::Agent;
 pub use datacenters::Consul;
-pub use login::{Login, Urgency};
+pub use login::{LoggedIn, Login, LoginError, Urgency};
+pub use refusal::{Refusal, unreachable};
 pub use services::{Check, Service};
 pub use settings::{Settings, complete};
 pub use watch::Health;

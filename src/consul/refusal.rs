@@ -161,8 +161,8 @@ pub fn no_replication(primary: Option<&str>) -> Fault {
     ))
 }
 
-pub fn unreachable(address: &str, error: reqwest::Error) -> Fault {
-    let detail = anyhow::Error::from(error.without_url()).root_cause().to_string();
+pub fn unreachable(address: &str, error: &anyhow::Error) -> Fault {
+    let detail = error.root_cause().to_string();
     let says = |fragments: &[&str]| fragments.iter().any(|fragment| detail.contains(fragment));
     let (cause, advice) = if says(&["invalid peer certificate"]) {
         (Cause::Tls, "its certificate is not trusted: check ca_file and tls_server_name")

@@ -62,7 +62,7 @@ impl Agent {
     /// Checks that others have added to the service stay, such as that of `consul maint`.
     pub async fn register(&self, token: &Token, service: &Registration) -> Result<(), Fault> {
         self.put_definition(token, service, "service", &service.body).await?;
-        for check in service.checks.values() {
+        for (check, _) in service.checks.values() {
             self.put_definition(token, service, "check", check).await?;
         }
         Ok(())

@@ -12,6 +12,7 @@ use crate::state::Scope;
 
 pub struct Settings {
     pub local: Address,
+    pub grpc: Address,
     pub primary: Option<Address>,
     pub auth_method: String,
     pub primary_auth_method: Option<String>,
@@ -42,6 +43,8 @@ pub fn complete(options: &ConsulOptions, variable: impl Fn(&str) -> Option<Strin
         ca_path: path(&options.ca_path, "CONSUL_CAPATH"),
         cert_file: path(&options.cert_file, "CONSUL_CLIENT_CERT"),
         key_file: path(&options.key_file, "CONSUL_CLIENT_KEY"),
+        grpc_address: options.grpc_address.clone().or_else(|| variable("CONSUL_GRPC_ADDR")),
+        grpc_ca_file: path(&options.grpc_ca_file, "CONSUL_GRPC_CACERT"),
         tls_server_name: word(&options.tls_server_name, "CONSUL_TLS_SERVER_NAME")?,
         auth: options.auth.clone().or_else(|| variable("CONSUL_HTTP_AUTH")),
         namespace: word(&options.namespace, "CONSUL_NAMESPACE")?,
@@ -54,18 +57,12 @@ impl Settings {
     pub fn resolve(options: &ConsulOptions, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let options = complete(options, variable)?;
         let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
-        let parse = |address: &str, server_name, use_tls| {
+        let tls = |server_name| {
             let ConsulOptions { ca_file, ca_path, cert_file, key_file, verify_ssl, .. } = options.clone();
-            let tls = Tls {
-                ca_file,
-                ca_path,
-                cert_file,
-                key_file,
-                server_name,
-                skip_verify: verify_ssl == Some(false),
-            };
-            Address::new(address, 8500, use_tls, tls)
+            Tls { ca_file, ca_path, cert_file, key_file, server_name, skip_verify: verify_ssl == Some(false) }
         };
+        let parse =
+            |address: &str, server_name, use_tls| Address::new(address, 8500, use_tls, tls(server_name));
         let (address, ssl) = (options.address.as_deref().unwrap_or_default(), options.ssl == Some(true));
         let primary = options.primary.as_ref().map(|primary| {
             // With no scheme of its own, the way to the primary is as well protected as the local one.
@@ -73,7 +70,15 @@ impl Settings {
                 && (ssl || address.trim().to_lowercase().starts_with("https:"));
             parse(&primary.address, text(&primary.tls_server_name), use_tls).context("consul: primary")
         });
+        let grpc_address = options.grpc_address.as_deref().unwrap_or("127.0.0.1:8502");
+        let mut grpc_tls = tls(text(&options.tls_server_name));
+        if options.grpc_ca_file.is_some() {
+            grpc_tls.ca_file = options.grpc_ca_file.clone();
+            grpc_tls.ca_path = None;
+        }
+        let grpc = Address::new(grpc_address, 8502, options.grpc_ca_file.is_some(), grpc_tls);
         Ok(Self {
+            grpc: grpc.context("consul: grpc_address")?,
             local: parse(address, text(&options.tls_server_name), ssl).context("consul")?,
             primary: primary.transpose()?,
             auth_method: options.auth_method.to_string(),

@@ -185,6 +185,20 @@ impl Credential {
         self.update(|machine, _| machine.detach(consumer));
     }
 
+    /// Takes a token that somebody else holds too. It is not logged out before the close.
+    pub fn pin(&self, token: Token, sent_at: Moment) {
+        self.update(|machine, _| machine.pin(token, sent_at));
+    }
+
+    pub fn is_dormant(&self) -> bool {
+        self.machine(|machine| machine.is_dormant)
+    }
+
+    /// A dormant credential does not log in.
+    pub fn set_dormant(&self, is_dormant: bool) {
+        self.update(|machine, _| machine.is_dormant = is_dormant);
+    }
+
     pub fn request_rotation(&self) {
         self.update(Machine::request_rotation);
     }

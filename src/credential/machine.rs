@@ -41,6 +41,8 @@ pub struct Machine {
     confirm_retry: Backoff,
     logout_retry: Backoff,
     refused_logins: u32,
+    /// No token is wanted until somebody asks for one.
+    pub is_dormant: bool,
 }
 
 impl IssuedToken {
@@ -68,8 +70,8 @@ impl TokenState {
 
     pub fn accessors(&self) -> Vec<String> {
         let retiring = self.retiring.iter().map(|old| &old.issued);
-        let all = self.candidate.iter().chain(&self.current).chain(retiring);
-        all.map(|issued| issued.token.accessor.clone()).collect()
+        let all = self.candidate.iter().chain(&self.current).chain(retiring).chain(&self.pinned);
+        Vec::from_iter(BTreeSet::from_iter(all.map(|issued| issued.token.accessor.clone())))
     }
 
     /// Stored moments count from a boot, so after a reboot the age of a token is not known. One that
@@ -80,7 +82,9 @@ impl TokenState {
             old.keep_until = Moment::ZERO;
         }
         let retiring = self.retiring.iter_mut().map(|old| &mut old.issued);
-        for issued in self.candidate.iter_mut().chain(&mut self.current).chain(retiring) {
+        for issued in
+            self.candidate.iter_mut().chain(&mut self.current).chain(retiring).chain(&mut self.pinned)
+        {
             issued.issued_at = Moment::ZERO;
             issued.renew_at = issued.renew_at.and(Some(Moment::ZERO));
         }
@@ -98,6 +102,7 @@ impl Machine {
             confirm_retry: Backoff::default(),
             logout_retry: Backoff::default(),
             refused_logins: 0,
+            is_dormant: false,
         };
         machine.retire_all_if_closed();
         machine
@@ -177,6 +182,7 @@ impl Machine {
             return Some((self.confirm_retry.due, Acquire::Confirm(candidate.token.clone())));
         }
         let wanted_at = match state.usable() {
+            _ if self.is_dormant => return None,
             None => Moment::ZERO,
             Some(_) if state.replace_reason.is_some() && state.retiring.len() < MOST_RETIRING => Moment::ZERO,
             Some(current) => current.renew_at?,
@@ -187,16 +193,29 @@ impl Machine {
     }
 
     pub fn logged_in(&mut self, token: Token, sent_at: Moment) {
-        // Renewing by two thirds of its life leaves a third for outages. The random part spreads replicas.
-        let share = 2.0 / 3.0 - self.random.f64() / 15.0;
-        let renew_at = token.lifetime.map(|lifetime| sent_at + lifetime.mul_f64(share));
-        let serial = self.state.current.as_ref().map_or(0, |current| current.serial + 1);
-        self.state.candidate = Some(IssuedToken { token, serial, issued_at: sent_at, renew_at });
+        self.state.candidate = Some(self.issue(token, sent_at));
         self.denied_since = None;
         self.confirm_retry = Backoff::default();
         self.refused_logins = 0;
         // The last consumer may have detached while the login was in flight.
         self.retire_all_if_closed();
+    }
+
+    /// Takes a token that somebody else holds too. It is not logged out before the close, and it becomes
+    /// the current token only if there is none.
+    pub fn pin(&mut self, token: Token, sent_at: Moment) {
+        let issued = self.issue(token, sent_at);
+        self.state.current.get_or_insert_with(|| issued.clone());
+        self.state.pinned.push(issued);
+        self.retire_all_if_closed();
+    }
+
+    fn issue(&mut self, token: Token, sent_at: Moment) -> IssuedToken {
+        // Renewing by two thirds of its life leaves a third for outages. The random part spreads replicas.
+        let share = 2.0 / 3.0 - self.random.f64() / 15.0;
+        let renew_at = token.lifetime.map(|lifetime| sent_at + lifetime.mul_f64(share));
+        let serial = self.state.current.as_ref().map_or(0, |current| current.serial + 1);
+        IssuedToken { token, serial, issued_at: sent_at, renew_at }
     }
 
     /// Returns the number of failures in a row, as the other `_failed` methods do.
@@ -221,7 +240,8 @@ impl Machine {
         state.last_change = Some((now, reason.unwrap_or(by_age)));
         state.rotations = state.rotations.saturating_add(1);
         self.replacements.spend(now);
-        if old_is_alive {
+        let is_pinned = state.pinned.iter().any(|pinned| pinned.token == old.token);
+        if old_is_alive && !is_pinned {
             let used_by = state.consumers.clone();
             state.retiring.push(RetiringToken { issued: old, used_by, keep_until: Moment::ZERO });
         }
@@ -315,6 +335,11 @@ impl Machine {
         if let Some(alive) = self.state.usable().cloned() {
             self.retire_now(alive);
         }
+        for pinned in std::mem::take(&mut self.state.pinned) {
+            if self.state.current.as_ref().is_none_or(|current| current.token != pinned.token) {
+                self.retire_now(pinned);
+            }
+        }
         self.state.current = None;
         self.state.replace_reason = None;
         for old in &mut self.state.retiring {
@@ -355,6 +380,33 @@ mod tests {
         assert_eq!(machine.next_logout(), None);
         machine.acknowledge(Consumer::Files, 1, Duration::ZERO, NOW);
         assert_eq!(machine.next_logout(), Some((NOW + Duration::from_secs(60), token(0))));
+    }
+
+    #[test]
+    fn a_pinned_token_outlasts_rotations_and_goes_at_the_close() {
+        let mut machine = machine();
+        machine.pin(token(0), NOW);
+        machine.pin(token(1), NOW);
+        assert_eq!(machine.state().usable().unwrap().token, token(0));
+        adopt(&mut machine, 2);
+        assert!(machine.state().retiring.is_empty());
+        machine.detach(Consumer::Files);
+        machine.detach(Consumer::Notice);
+        assert_eq!(
+            (machine.state().accessors(), machine.state().retiring.len()),
+            (["0", "1", "2"].map(Into::into).into(), 3)
+        );
+    }
+
+    #[test]
+    fn a_dormant_credential_replaces_its_token_only_when_woken() {
+        let mut machine = machine();
+        adopt(&mut machine, 0);
+        machine.is_dormant = true;
+        machine.mark_dead(&token(0), NOW);
+        assert_eq!(machine.next_acquire(), None);
+        machine.is_dormant = false;
+        assert_eq!(machine.next_acquire(), Some((NOW, Acquire::Login(Urgency::Renewal))));
     }
 
     #[test]

@@ -23,4 +23,4 @@ pub use manager::manage;
 pub use problems::Area;
 pub use registry::Registry;
 pub use saver::{RecordFile, Store, keep_saved};
-pub use status::{Condition, Kept, TokenStatus};
+pub use status::{Condition, Kept, LONG_TTL_ADVICE, SHORT_JWT_LIFE, TokenStatus};

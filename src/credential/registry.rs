@@ -40,6 +40,10 @@ impl<T: Send + Sync + 'static> Registry<T> {
         self.0.lock().values().find(|entry| is_wanted(entry)).cloned()
     }
 
+    pub fn count(&self, is_counted: impl Fn(&T) -> bool) -> usize {
+        self.0.lock().values().filter(|entry| is_counted(entry)).count()
+    }
+
     pub fn all(&self) -> Vec<Arc<T>> {
         self.0.lock().values().cloned().collect()
     }

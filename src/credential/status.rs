@@ -1,15 +1,26 @@
 //! What an operator can see of a credential. None of it holds a secret.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::handle::Credential;
 use crate::state::{Owner, Reason};
+
+/// A relayed token whose JWT lasts less than this is worth a warning.
+pub const SHORT_JWT_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+pub const LONG_TTL_ADVICE: &str = "Set ttl = \"8760h\" in the identity that Nomad logs in with, or in the servers' \
+    service_identity and task_identity, and run the job again";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TokenStatus {
     #[serde(flatten)]
     pub owner: Owner,
     pub state: Condition,
+    /// Nomad logged in for it, through the relay.
+    pub relayed: bool,
+    /// For such a token: how long its JWT can still replace it.
+    pub jwt_expires_in_seconds: Option<u64>,
     pub accessor: Option<String>,
     /// All tokens that the record holds: the current one, one that is being confirmed, and old ones.
     pub held_accessors: Vec<String>,
@@ -35,6 +46,8 @@ pub enum Condition {
     Degraded,
     /// Its companion has stopped, and may yet come back.
     Grace,
+    /// A relayed token that has long been unused, and is replaced only on demand.
+    Dormant,
     Stopping,
     Cleanup,
 }
@@ -57,6 +70,8 @@ impl Credential {
             TokenStatus {
                 owner,
                 state,
+                relayed: false,
+                jwt_expires_in_seconds: None,
                 accessor: current.map(|issued| issued.token.accessor.clone()),
                 held_accessors: tokens.accessors(),
                 age_seconds: current.map(|issued| now.since(issued.issued_at).as_secs()),
@@ -82,4 +97,6 @@ pub trait Kept: Send + Sync {
     /// Whether the live token has reached those who use it.
     fn is_delivered(&self) -> bool;
     fn is_notice_pending(&self) -> bool;
+    /// Ends a dormancy.
+    fn wake(&self) {}
 }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, to_value};
@@ -32,6 +32,8 @@ enum Request {
         alloc: String,
         task: Option<String>,
     },
+    /// Does for these allocations what Nomad's logout at the relay does.
+    EndAllocations(Vec<String>),
 }
 
 pub async fn ask_status(state_dir: &Path) -> Result<NodeStatus> {
@@ -44,6 +46,11 @@ pub async fn ask_trial(state_dir: &Path) -> Result<Trial> {
 
 pub async fn ask_rotate(state_dir: &Path, alloc: String, task: Option<String>) -> Result<Vec<Rotated>> {
     ask(state_dir, Request::Rotate { alloc, task }).await
+}
+
+/// Returns how many logins are being ended.
+pub async fn ask_end_allocations(state_dir: &Path, alloc_ids: Vec<String>) -> Result<usize> {
+    ask(state_dir, Request::EndAllocations(alloc_ids)).await
 }
 
 async fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T> {
@@ -92,6 +99,10 @@ async fn answer(daemon: &Daemon, request: &[u8]) -> Result<Json> {
             state_dir: daemon.host.state_dir.clone(),
             config: daemon.settings.config.clone(),
         })?,
+        Request::EndAllocations(alloc_ids) => {
+            ensure!(!daemon.host.background.is_stopped(), "the daemon is being replaced; try again");
+            to_value(daemon.logins.close_allocations(&alloc_ids))?
+        }
         Request::Rotate { alloc, task } => tokio::select! {
             biased;
             () = daemon.host.background.stopped() => bail!("the daemon was replaced meanwhile; see `status`, or try again"),

@@ -56,6 +56,7 @@ fn fingerprint(daemon: &Daemon) -> FingerprintResponse {
         ("sandbox", text(sandbox)),
         ("sandbox.enforced", text(if enforced.is_empty() { "nothing" } else { &enforced })),
         ("cgroups", text(Cgroup::version().unwrap_or("none"))),
+        ("relay", Value::BoolVal(daemon.host.options.relay)),
         ("consul.reachable", Value::BoolVal(consul == Health::Reachable)),
     ];
     let attributes =

@@ -44,8 +44,8 @@ pub async fn run(version: &'static str) -> Result<()> {
     }
 
     let background = &daemon.host.background;
-    daemon.sockets.close_all();
     let has_stopped = background.stop(DISK_TIMEOUT).await;
+    daemon.sockets.close_all();
     if !has_stopped || timeout(DISK_TIMEOUT, daemon.save_all()).await.is_err() {
         // Only our exit ends that I/O for sure, and it must not go on beside a successor.
         error!("file I/O hangs, so the daemon ends without waiting for it");

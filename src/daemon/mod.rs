@@ -19,7 +19,7 @@ mod upgrade;
 
 pub use lifecycle::run;
 
-pub(crate) use control::{ask_rotate, ask_status, ask_trial};
+pub(crate) use control::{ask_end_allocations, ask_rotate, ask_status, ask_trial};
 pub(crate) use convert::{schema, start_status};
 pub(crate) use rotate::Rotated;
 pub(crate) use status::NodeStatus;

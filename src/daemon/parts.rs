@@ -14,8 +14,9 @@ use super::protocol::{Channel, Settings};
 use super::trial::parse_options;
 use crate::consul::{self, Consul};
 use crate::credential::Kept;
+use crate::proxy::{Forwarder, Logins, Relay, Upstream};
 use crate::sockets::Sockets;
-use crate::state::{self, CONTROL_SOCKET, DAEMON_SOCKET, DRIVER_SOCKET, Lock};
+use crate::state::{self, CONTROL_SOCKET, DAEMON_SOCKET, DRIVER_SOCKET, LOGINS, Lock};
 use crate::task::{Host, Node};
 
 pub struct Daemon {
@@ -23,6 +24,7 @@ pub struct Daemon {
     pub settings: Settings,
     pub host: Arc<Host>,
     pub node: Arc<Node>,
+    pub logins: Arc<Logins>,
     pub sockets: Arc<Sockets>,
     pub plugin: watch::Sender<Option<AttachedPlugin>>,
     pub upgrade_refused: Mutex<Option<String>>,
@@ -51,11 +53,33 @@ impl Daemon {
         sockets.listen(DRIVER_SOCKET, SocketType::STREAM)?;
         sockets.listen(CONTROL_SOCKET, SocketType::STREAM)?;
 
-        let saved = state::load(&state_dir)?;
-        let consul = Consul::new(consul::Settings::resolve(&options.consul, crate::env::variable)?);
-        let host = Host::new(options, state_dir, consul)?;
-        if saved.tokens.values().any(|token| token.record.boot == host.boot) {
+        let mut saved = state::load(&state_dir)?;
+        let consul = consul::Settings::resolve(&options.consul, crate::env::variable)?;
+        let upstream = Upstream::http(consul.local.clone(), consul.basic_auth.as_ref());
+        let grpc_upstream = Upstream::grpc(consul.grpc.clone());
+        let host = Host::new(options, state_dir, Consul::new(consul))?;
+        let mut boots = saved
+            .tokens
+            .values()
+            .map(|token| &token.record.boot)
+            .chain(saved.logins.values().map(|login| &login.boot));
+        if boots.any(|boot| *boot == host.boot) {
             host.consul.watchers().for_each(|watcher| watcher.wait_out_predecessor());
+        }
+        let Host { consul, counters, background, options, .. } = &*host;
+        let logins = Logins::new(
+            consul.clone(),
+            counters.clone(),
+            background.clone(),
+            host.state_dir.join(LOGINS),
+            host.boot.clone(),
+            options.logout_delay,
+        );
+        logins.resume(std::mem::take(&mut saved.logins), options.relay);
+        let forwarder =
+            Arc::new(Forwarder { upstream, consul: consul.clone(), background: background.clone() });
+        if options.relay {
+            Relay::start(forwarder, grpc_upstream, logins.clone(), sockets.clone())?;
         }
         let node = Node::open(host.clone(), saved);
         sockets.close_unclaimed();
@@ -64,6 +88,7 @@ impl Daemon {
             settings,
             host,
             node,
+            logins,
             sockets,
             plugin: watch::Sender::new(None),
             upgrade_refused: Mutex::default(),
@@ -72,15 +97,15 @@ impl Daemon {
     }
 
     pub fn kept_tokens(&self) -> Vec<Arc<dyn Kept>> {
-        self.node.kept_tokens()
+        [self.node.kept_tokens(), self.logins.kept_tokens()].concat()
     }
 
     pub fn holds_nothing(&self) -> bool {
-        self.node.holds_nothing()
+        self.node.holds_nothing() && self.logins.is_empty()
     }
 
     pub fn unstored_records(&self) -> usize {
-        self.node.unstored_records()
+        self.node.unstored_records() + self.logins.unstored_records()
     }
 
     /// Why a successor would not find on disk all that we know. It tries a write.
@@ -108,6 +133,7 @@ impl Daemon {
     pub async fn restore_state_dir(&self) -> Result<()> {
         let lock = Lock::for_daemon(&self.host.state_dir)?;
         self.sockets.restore()?;
+        self.logins.store_again();
         self.node.store_again().await?;
         *self.lock.lock() = Some(lock);
         warn!("state_dir {:?} was deleted, and has been made again", self.host.state_dir);
@@ -115,7 +141,7 @@ impl Daemon {
     }
 
     pub async fn save_all(&self) {
-        self.node.save_all().await;
+        tokio::join!(self.node.save_all(), self.logins.save_all());
     }
 
     pub fn unlock(&self) {

@@ -55,6 +55,7 @@ async fn rotate_one(token: &dyn Kept) -> Rotated {
     let (before, was_degraded) = (rotations(), credential.worst_fault().is_some());
     let is_replaced = || rotations() > before && token.is_delivered();
     let is_refused = || !was_degraded && credential.worst_fault().is_some_and(|fault| !fault.is_transient());
+    token.wake();
     credential.request_rotation();
     let settled = credential.until(|| (is_replaced() && !token.is_notice_pending()) || is_refused());
     let _ = tokio::time::timeout(ROTATE_TIMEOUT, settled).await;

@@ -19,6 +19,8 @@ use super::parts::Daemon;
 use crate::consul::Health;
 use crate::credential::{Condition, TokenStatus};
 
+type Labels = [(&'static str, String); 4];
+
 /// Ends when the daemon has stopped.
 pub async fn serve(daemon: Arc<Daemon>) {
     let Some(address) = daemon.host.options.metrics_address else { return };
@@ -88,10 +90,11 @@ fn render(daemon: &Daemon, is_state_dir_sound: bool) -> String {
 
 fn register_tokens(registry: &mut Registry, tokens: &[TokenStatus]) {
     let by_state = Family::<[(&str, &str); 1], Gauge>::default();
-    let expiry = Family::<[(&str, String); 4], Gauge>::default();
+    let expiry = Family::<Labels, Gauge>::default();
+    let jwt_expiry = Family::<Labels, Gauge>::default();
     for token in tokens {
         by_state.get_or_create(&[("state", token.state.into_str())]).inc();
-        if matches!(token.state, Condition::Stopping | Condition::Cleanup) {
+        if matches!(token.state, Condition::Stopping | Condition::Cleanup | Condition::Dormant) {
             continue;
         }
         let owner = token.owner.clone();
@@ -102,9 +105,19 @@ fn register_tokens(registry: &mut Registry, tokens: &[TokenStatus]) {
             ("task", owner.task),
         ];
         if let Some(seconds) = token.expires_in_seconds {
-            expiry.get_or_create(&labels).set(seconds as i64);
+            lower_to(&expiry, &labels, seconds);
+        }
+        if let Some(seconds) = token.jwt_expires_in_seconds {
+            lower_to(&jwt_expiry, &labels, seconds);
         }
     }
     registry.register("tokens", "Kept tokens, by their state", by_state);
     registry.register("token_expires_in_seconds", "The time that a token has left", expiry);
+    registry.register("jwt_expires_in_seconds", "How long the relay can still replace a token", jwt_expiry);
+}
+
+/// A task can have a token of ours and one of Nomad's. The one that ends first counts.
+fn lower_to(family: &Family<Labels, Gauge>, labels: &Labels, seconds: u64) {
+    let earlier = family.get(labels).map_or(i64::MAX, |gauge| gauge.get());
+    family.get_or_create(labels).set(earlier.min(seconds as i64));
 }

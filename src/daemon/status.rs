@@ -1,5 +1,7 @@
 //! What `status` and `doctor` learn from the daemon. None of it holds a secret.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +10,7 @@ use crate::config::ConsulOptions;
 use crate::consul::{self, Health};
 use crate::credential::TokenStatus;
 use crate::sandbox::Isolation;
+use crate::state::RELAY_HTTP_SOCKET;
 use crate::task::OtherTask;
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +18,8 @@ pub struct NodeStatus {
     pub version: String,
     /// The daemon outlives the agent, so an answer does not show that there is one.
     pub has_agent: bool,
+    /// The relay's HTTP socket, if the relay is on.
+    pub relay: Option<PathBuf>,
     pub sandbox: Isolation,
     pub sandbox_enforces: Vec<String>,
     /// How the daemon reaches Consul, so that `doctor` can take the same way. The password is left out.
@@ -38,6 +43,7 @@ impl NodeStatus {
         Ok(Self {
             version: daemon.version.into(),
             has_agent: daemon.plugin.borrow().is_some(),
+            relay: host.options.relay.then(|| host.state_dir.join(RELAY_HTTP_SOCKET)),
             sandbox,
             sandbox_enforces: sandbox.enforced().into_iter().map(Into::into).collect(),
             consul: ConsulOptions {

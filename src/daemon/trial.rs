@@ -13,9 +13,12 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 use crate::config::{self, PluginOptions};
+use crate::http::Target;
+use crate::state::{RELAY_GRPC_SOCKET, RELAY_HTTP_SOCKET};
 use crate::{BINARY, consul, state};
 
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(20);
+const LONGEST_SOCKET_PATH: usize = 107;
 
 /// What one release asks of the next, as JSON on the standard input of its `check` command.
 #[derive(Serialize, Deserialize)]
@@ -27,8 +30,32 @@ pub struct Trial {
 
 pub fn parse_options(encoded: &[u8]) -> Result<PluginOptions> {
     let options: PluginOptions = config::decode(encoded)?;
-    consul::Settings::resolve(&options.consul, crate::env::variable)?;
+    let consul = consul::Settings::resolve(&options.consul, crate::env::variable)?;
+    if options.relay {
+        check_relay(&options.state_dir.clone().unwrap_or_else(state::default_dir), &consul)?;
+    }
     Ok(options)
+}
+
+fn check_relay(state_dir: &Path, consul: &consul::Settings) -> Result<()> {
+    let sockets = [RELAY_HTTP_SOCKET, RELAY_GRPC_SOCKET].map(|name| state_dir.join(name));
+    let path = &sockets[0];
+    ensure!(
+        path.as_os_str().len() <= LONGEST_SOCKET_PATH,
+        "{path:?} is too long for a socket; choose a shorter state_dir"
+    );
+    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    for address in [&consul.local, &consul.grpc].into_iter().chain(&consul.primary) {
+        if let Target::Unix(target) = address.target() {
+            ensure!(
+                sockets.iter().all(|socket| real(socket) != real(&target)),
+                "consul: {} leads back to the relay. That address belongs in Nomad's own consul block; in the \
+                 plugin's, set the Consul agent's",
+                address.text
+            );
+        }
+    }
+    Ok(())
 }
 
 impl Trial {

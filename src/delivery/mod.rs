@@ -21,4 +21,5 @@ mod task;
 pub use files::FileWriter;
 pub use gate::run_gate;
 pub use notice::{Notified, Notifier};
+pub use services::Services;
 pub use task::Delivery;

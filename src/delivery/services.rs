@@ -43,6 +43,7 @@ impl Catalog for Consul {
 
 pub struct Services {
     inner: Mutex<Inner>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -107,7 +108,7 @@ impl Inner {
 
 impl Services {
     pub fn new(state: ServicesState) -> Self {
-        Self { inner: Mutex::new(Inner { state, ..Inner::default() }) }
+        Self { inner: Mutex::new(Inner { state, ..Inner::default() }), turn: Default::default() }
     }
 
     pub fn state(&self) -> ServicesState {
@@ -129,6 +130,28 @@ impl Services {
         let result = change(&mut self.inner.lock());
         credential.changed();
         result
+    }
+
+    /// Whoever changes these services at Consul holds this meanwhile, so that calls about one never cross.
+    pub async fn turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
+
+    pub fn find(&self, is_wanted: impl Fn(&Registration) -> bool) -> Option<ServiceEntry> {
+        self.inner.lock().state.entries.iter().find(|entry| is_wanted(&entry.registration)).cloned()
+    }
+
+    /// Replaces, or with `None` forgets, what is known of a service that somebody else registers.
+    pub fn set(&self, credential: &Credential, id: &str, entry: Option<ServiceEntry>) {
+        self.update(credential, |inner| {
+            inner.denied.remove(id);
+            inner.state.entries.retain(|present| present.registration.id != id);
+            let Some(mut entry) = entry else { return };
+            if inner.state.is_closing && entry.phase == ServicePhase::Wanted {
+                entry.phase = ServicePhase::Unwanted;
+            }
+            inner.state.entries.push(entry);
+        });
     }
 
     /// The task runs, so its services are to be registered.
@@ -172,15 +195,24 @@ impl Services {
             return;
         }
         let mut acknowledged = None;
-        while let Some(issued) = credential.until_some(|| self.token_or_end(credential)).await {
+        loop {
+            credential.until_some(|| self.token_or_end(credential)).await;
+            let turn = self.turn().await;
+            let issued = match self.token_or_end(credential) {
+                Some(Some(issued)) => issued,
+                Some(None) => break,
+                None => continue,
+            };
             let (step, retry_at) = self.plan(issued.serial);
             if step == Step::Idle {
+                drop(turn);
                 if acknowledged != Some(issued.serial) {
                     acknowledged = Some(issued.serial);
                     credential.acknowledge(Consumer::Services, issued.serial, Duration::ZERO);
                 }
                 self.rest(credential, &issued).await;
             } else if retry_at > credential.clock.now() {
+                drop(turn);
                 self.wait_to_retry(credential, &issued, retry_at).await;
             } else {
                 Box::pin(self.perform(credential, catalog, &issued, step)).await;

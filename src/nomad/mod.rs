@@ -2,7 +2,7 @@
 
 mod job;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -85,7 +85,7 @@ impl Nomad {
             request = request.header("X-Nomad-Token", token);
         }
         if let Some(auth) = variable("NOMAD_HTTP_AUTH") {
-            request = basic_auth(request, &auth);
+            request = request.header(reqwest::header::AUTHORIZATION, basic_auth(&auth));
         }
         let address = &self.address.text;
         let reply = request.send().await.map_err(|error| {
@@ -173,6 +173,11 @@ impl AgentInfo {
 
     fn data_dir(&self) -> PathBuf {
         text(&self.config["DataDir"]).unwrap_or_default().into()
+    }
+
+    pub fn reaches_consul_at(&self, socket: &Path) -> bool {
+        let address = text(&self.consul()["Addr"]).unwrap_or_default();
+        address.strip_prefix("unix://").is_some_and(|path| Path::new(path) == socket)
     }
 
     pub fn has_consul_token(&self) -> bool {

@@ -76,9 +76,11 @@ impl BasePlugin for Base {
         let SetConfigRequest { msgpack_config: config, nomad_config } = request.into_inner();
         let options =
             parse_options(&config).map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
-        // Without Nomad's part of the config, this launch is only a probe.
+        // Without Nomad's part of the config, this launch is only a probe. Nomad looks for Consul between its
+        // probes and the real launch, so the relay must be there by then.
         let mhz_per_core = nomad_config.map(mhz_per_core);
-        if mhz_per_core.is_some() && !self.is_configured.swap(true, Relaxed) {
+        let is_probe = mhz_per_core.is_none();
+        if (!is_probe || options.relay) && !self.is_configured.swap(true, Relaxed) {
             let state_dir = options.state_dir.unwrap_or_else(state::default_dir);
             tokio::spawn(self.sessions.clone().run(state_dir, config, mhz_per_core));
             let _ = timeout(ATTACH_TIMEOUT, self.sessions.until_settled()).await;

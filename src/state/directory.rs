@@ -10,13 +10,17 @@ use rustix::fs::{Mode, OFlags};
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const DAEMON_SOCKET: &str = "daemon.sock";
 pub const DRIVER_SOCKET: &str = "driver.sock";
+pub const RELAY_HTTP_SOCKET: &str = "relay/http.sock";
+pub const RELAY_GRPC_SOCKET: &str = "relay/grpc.sock";
 pub const CRASH_LOG: &str = "crash.log";
 pub const TOKENS: &str = "tokens";
 pub const FILES: &str = "files";
+pub const LOGINS: &str = "logins";
 pub const TASKS: &str = "tasks";
 pub const USERS: &str = "users";
 pub const TASK_FILE: &str = "task.json";
 pub const STOP_FILE: &str = "stop.json";
+const RELAY: &str = "relay";
 const LOCK: &str = "lock";
 
 pub fn default_dir() -> PathBuf {
@@ -76,7 +80,7 @@ impl Lock {
 
     pub fn for_daemon(dir: &Path) -> Result<Self> {
         create(dir)?;
-        for part in [TOKENS, FILES, TASKS, USERS] {
+        for part in [TOKENS, FILES, LOGINS, TASKS, USERS, RELAY] {
             create(&dir.join(part))?;
         }
         let path = dir.join(LOCK);

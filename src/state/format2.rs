@@ -82,6 +82,49 @@ pub enum TaskKind {
     Served { companion: String },
 }
 
+/// `logins/<id>.json`: an identity that Nomad logged in for through the relay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoginRecord {
+    pub boot: String,
+    pub spec: Arc<LoginSpec>,
+    pub state: LoginState,
+    pub tokens: TokenState,
+    pub services: ServicesState,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoginSpec {
+    /// For a service, its `task` is `service:NAME`.
+    pub owner: Owner,
+    /// The JWT's `sub`.
+    pub subject: String,
+    pub auth_method: String,
+    pub scope: Scope,
+    pub is_task: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoginState {
+    /// One for each of Nomad's logins, the oldest first.
+    pub aliases: Vec<Arc<Alias>>,
+    /// The serial of the token that was last fetched from `_keeper/token`, if any was.
+    pub fetched_serial: Option<u32>,
+    /// The day of the last request, counted from the epoch. Unlike a moment, it outlasts a reboot.
+    pub used_on: i64,
+}
+
+/// A token that Nomad got from a login. At the relay it stands for the live token.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alias {
+    pub secret: Secret,
+    pub accessor: String,
+    pub jwt: Secret,
+    /// In seconds since the epoch.
+    pub jwt_expires_at: i64,
+    /// Consul's reply to the login.
+    pub reply: Secret,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeliveryState {
     pub tokens: TokenState,
@@ -89,7 +132,7 @@ pub struct DeliveryState {
     pub services: ServicesState,
 }
 
-/// Every token that a credential holds is in one of `candidate`, `current` and `retiring`.
+/// Every token that a credential holds is in one of `candidate`, `current` and `retiring`, or in `pinned`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenState {
     /// Who needs a token. When none is left, all tokens are logged out.
@@ -100,6 +143,9 @@ pub struct TokenState {
     /// Why `current` must go before its time.
     pub replace_reason: Option<Reason>,
     pub retiring: Vec<RetiringToken>,
+    /// Tokens that Nomad holds too, and that only the close ends. `current` may be one of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pinned: Vec<IssuedToken>,
     pub rotations: u32,
     pub last_change: Option<(Moment, Reason)>,
 }
@@ -110,6 +156,8 @@ pub enum Consumer {
     Files,
     Notice,
     Services,
+    /// Those who reach the credential through the relay.
+    Aliases,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,8 +212,10 @@ pub struct Registration {
     /// Falls back on the token's.
     pub scope: Option<Scope>,
     pub body: Json,
-    /// Checks that were registered by requests of their own, by id.
-    pub checks: BTreeMap<String, Json>,
+    /// The length of `body` as it was sent to us, which counts against a limit.
+    pub size: usize,
+    /// Checks that were registered by requests of their own, by id, each with its length.
+    pub checks: BTreeMap<String, (Json, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,6 +233,6 @@ impl Registration {
     /// For a body that keeper made, which has an id and a name.
     pub fn of(body: Json) -> Self {
         let text = |field: &str| body[field].as_str().unwrap_or_default().to_owned();
-        Self { id: text("ID"), name: text("Name"), scope: None, checks: BTreeMap::new(), body }
+        Self { id: text("ID"), name: text("Name"), scope: None, size: 0, checks: BTreeMap::new(), body }
     }
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::common::ExtraFile;
-use super::directory::{FILES, TASK_FILE, TASKS, TOKENS};
-use super::format2::{TaskRecord, TokenRecord};
+use super::directory::{FILES, LOGINS, TASK_FILE, TASKS, TOKENS};
+use super::format2::{LoginRecord, TaskRecord, TokenRecord};
 use super::migrate;
 use super::records::{Records, Unreadable};
 use crate::dir::is_missing;
@@ -16,6 +16,7 @@ use crate::dir::is_missing;
 pub struct Saved {
     /// By file name.
     pub tokens: BTreeMap<String, SavedToken>,
+    pub logins: BTreeMap<String, LoginRecord>,
     /// By directory name. `None` where a crash left a directory without its record.
     pub tasks: BTreeMap<String, Option<SavedTask>>,
     /// The records that could not be read.
@@ -40,6 +41,13 @@ pub fn load(dir: &Path) -> Result<Saved> {
             Ok(Some(token)) => _ = saved.tokens.insert(name, token),
             Ok(None) => {}
             Err(error) => _ = saved.refused.insert(dir.join(TOKENS).join(name), error),
+        }
+    }
+    for name in names(&dir.join(LOGINS))? {
+        match Records::open(&dir.join(LOGINS))?.read(&name) {
+            Ok(Some(login)) => _ = saved.logins.insert(name, login),
+            Ok(None) => {}
+            Err(error) => _ = saved.refused.insert(dir.join(LOGINS).join(name), error),
         }
     }
     for name in names(&dir.join(TASKS))? {
@@ -153,6 +161,13 @@ mod tests {
                 Vec::from_iter(served.iter().map(|one| json!(one.record.spec.dir))),
                 Vec::from_iter(dirs)
             );
+        }
+    }
+
+    #[test]
+    fn each_released_login_record_opens_whole() {
+        for sample in samples(2, "login") {
+            assert_eq!(json!(load_with(&[("logins/a.json", &sample)]).logins["a.json"]), sample["record"]);
         }
     }
 

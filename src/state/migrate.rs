@@ -87,6 +87,7 @@ fn tokens(old: format1::TokenState, consumers: BTreeSet<Consumer>) -> TokenState
         current: old.current.map(|token| issued(token, old.rotations)),
         replace_reason: old.replace_reason,
         retiring,
+        pinned: Vec::new(),
         rotations: old.rotations,
         last_change: old.last_change,
     }

@@ -5,9 +5,11 @@
 //! lock                         locked by the daemon, and holds its PID
 //! daemon.sock, driver.sock     from the plugin to the daemon
 //! control.sock                 from the commands to the daemon
+//! relay/http.sock, grpc.sock   from Nomad and Envoy to the relay
 //! crash.log                    why a daemon panicked
 //! tokens/<id>.json             one task's tokens, and the state of their consumers
 //! files/<id>.json              that task's `file` blocks, written once
+//! logins/<id>.json             the tokens, JWTs and services of a login through the relay
 //! tasks/<id>/task.json         a task that Nomad started
 //! tasks/<id>/supervisor.sock   the way to its process; a PID is never stored
 //! tasks/<id>/exit.json         how it ended, written by its supervisor

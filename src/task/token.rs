@@ -20,7 +20,9 @@ use crate::credential::{ConsulIssuer, Credential, JwtSource, RecordFile, Registr
 use crate::delivery::{Delivery, FileWriter, run_gate};
 use crate::fault::Fault;
 use crate::secret::Secret;
-use crate::state::{Consumer, ExtraFile, FILES, Records, TOKENS, TaskKind, Token, TokenRecord, TokenSpec};
+use crate::state::{
+    Consumer, ExtraFile, FILES, Records, Scope, TOKENS, TaskKind, Token, TokenRecord, TokenSpec,
+};
 use crate::task_dir::{Gate, IdentityNames, TokenFiles, give_back_si_token};
 use crate::time::{Clock, Moment};
 
@@ -213,6 +215,7 @@ impl TaskToken {
             background: host.background.clone(),
             owner: spec.owner.clone(),
             auth_method: spec.auth_method.clone(),
+            scope: Scope::default(),
             jwt: self.jwt_source(),
         };
         let notifier = TaskNotifier { host, spec, credential, supervisor: &self.supervisor };

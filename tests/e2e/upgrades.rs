@@ -109,8 +109,10 @@ fn the_last_release_gives_way_under_running_tasks(setup: Setup) {
     cluster.install(&last_release());
     cluster.script("up", &[]);
     let file = "file {\ndestination = \"secrets/app\"\ndata = \"T={{token}}\"\n}";
+    // To a file too, because Nomad's log collector can lose the first lines of a task that it restarts at once.
+    let script = "echo start $CONSUL_HTTP_TOKEN | tee local/start; exec sleep 1000";
     let served =
-        |name| Task::listener(name).driver("raw_exec").served("env = true\nchange_mode = \"restart\"");
+        |name| Task::script(name, script).driver("raw_exec").served("env = true\nchange_mode = \"restart\"");
     let tasks = [
         Task::listener("signal").on_hup(&format!("service {{ name = \"signal\" }}\n{file}")),
         Task::listener("restart").consul("splay = \"0s\""),
@@ -144,11 +146,13 @@ fn the_last_release_gives_way_under_running_tasks(setup: Setup) {
     assert_eq!(seen(), before);
     assert!(names.iter().all(|name| alloc.events(name).is_empty() && alloc.status(name)["state"] == "ok"));
 
-    for (name, word) in [("signal", "hup"), ("restart", "start"), ("served", "start")] {
+    for (name, word) in [("signal", "hup"), ("restart", "start")] {
         let token = alloc.revoke(name);
         let line = alloc.await_lines(name, 2).remove(1);
         assert!(line.starts_with(word) && line.ends_with(&token), "{line}");
     }
+    let token = alloc.revoke("served");
+    until(|| alloc.read("served/local/start").contains(&token));
     assert_eq!(alloc.read("signal/secrets/app"), format!("T={}", alloc.token("signal")));
     std::fs::write(waiting.path("blocker/local/go"), "").unwrap();
     assert_says(&waiting.await_lines("t", 1)[0], &waiting.next_token("t", ""));

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::findings::Findings;
 use super::usage::KeptToken;
 use crate::cli::output::span;
-use crate::consul::{Consul, Login, Urgency};
+use crate::consul::{Consul, LoggedIn, Login};
 use crate::fault::Fault;
 use crate::nomad::{AgentInfo, Allocation};
 use crate::state::{Owner, Token};
@@ -85,8 +85,10 @@ pub async fn check(
         // The plugin does not hold this token, so under the task's own name `sweep` could take it for a revived one.
         task: format!("{task}/doctor"),
     };
-    let login = Login { jwt: text, auth_method: kept.auth_method(), owner: &owner, urgency: Urgency::First };
-    let Some(token) = findings.require(subject, consul.login(login).await) else { return Ok(()) };
+    let login = Login::new(text, kept.auth_method(), &owner);
+    let Some(LoggedIn { token, .. }) = findings.require(subject, consul.login(login).await) else {
+        return Ok(());
+    };
     let logged_in = Timestamp::now();
     findings.ok(subject, "the auth method accepts the JWT and its audience, and a binding rule matches");
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::findings::Findings;
 use crate::cli::clients::Clients;
-use crate::consul::{Login, Urgency};
+use crate::consul::Login;
 use crate::fault::Cause;
 use crate::secret::Secret;
 use crate::state::Owner;
@@ -46,10 +46,11 @@ pub async fn check(
     for auth_method in methods {
         // Consul looks for the method before it looks at the JWT, so this needs no token and makes none.
         let jwt = Secret::new("not-a-jwt");
-        let login = Login { jwt: &jwt, auth_method, owner: &Owner::default(), urgency: Urgency::First };
+        let owner = Owner::default();
+        let login = Login::new(&jwt, auth_method, &owner);
         // Away from a node we cannot know which method its plugin uses.
         let is_guess = auth_method.is_none() && clients.plugin.is_err();
-        match consul.login(login).await {
+        match consul.login(login).await.map_err(|error| error.fault) {
             Err(fault) if is_guess && fault.cause == Cause::AuthMethod => findings.skip("auth method", fault),
             Err(fault) if fault.cause != Cause::Jwt => findings.fail("auth method", fault),
             _ => findings

@@ -77,7 +77,9 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
     if file.is_none()
         && let Ok(status) = &clients.plugin
     {
-        node::check_secrets(&mut findings, status, alloc.as_ref().map(|alloc| &*alloc.id));
+        let alloc_id = alloc.as_ref().map(|alloc| &*alloc.id);
+        node::check_secrets(&mut findings, status, alloc_id);
+        node::check_relay(&mut findings, status, agent.as_ref().ok(), alloc_id);
     }
     let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
     let mut methods: BTreeSet<_> = kept.iter().map(|token| token.auth_method()).collect();

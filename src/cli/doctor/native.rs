@@ -1,4 +1,4 @@
-//! What goes wrong with the tokens that Nomad itself gets, which no driver can reach.
+//! What goes wrong with the tokens that Nomad itself gets, and what the relay mends of that.
 
 use serde_json::Value as Json;
 
@@ -22,6 +22,8 @@ const TEMPLATES_NEED_NO_LOGIN_SINCE: Version = [1, 10, 0];
 pub struct Cluster {
     oldest_client: Option<Version>,
     client_lacks_token: bool,
+    uses_relay: bool,
+    relay_has_primary: bool,
     tasks: NomadLogins,
     services: NomadLogins,
 }
@@ -88,7 +90,12 @@ impl Cluster {
                 }
             }
         }
+        let status = clients.plugin.as_ref().ok();
+        let relay = status.and_then(|status| status.relay.as_ref());
+        let uses_relay = relay.is_some_and(|socket| agent.reaches_consul_at(socket));
         Self {
+            uses_relay,
+            relay_has_primary: uses_relay && status.is_some_and(|status| status.consul.primary.is_some()),
             oldest_client: nodes.iter().filter_map(|node| version(&node.version)).min(),
             client_lacks_token: agent.node_id().is_some() && !agent.has_consul_token(),
             tasks,
@@ -138,9 +145,11 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
         let mut identities = task.identities.iter().filter(|one| one.name == "consul_default" && one.ttl > 0);
         if let Some(identity) = identities.find(|one| one.disturbs_task()) {
             problems.push(format!(
-                "task {:?} gets a {} at each JWT renewal, though Nomad never replaces its Consul token, even a dead one. \
-                 Remove the identity's change_mode, and serve the task with a keeper companion",
-                task.name, identity.change_mode
+                "task {:?} gets a {} at each JWT renewal, though Nomad never gives it another Consul token, even for a \
+                 dead one. Remove the identity's change_mode, and {}",
+                task.name,
+                identity.change_mode,
+                if cluster.uses_relay { "read the key _keeper/token in a template" } else { "serve the task with a keeper companion" }
             ));
         }
     }
@@ -150,24 +159,31 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
         if cluster.client_lacks_token && has_proxy && connect["SidecarTask"]["Driver"] != DRIVER {
             problems.push(format!(
                 "the proxy of service {:?} would start with an empty x-consul-token, as the Nomad client has no Consul token. \
-                 Set consul.token in the client's configuration, or run the sidecar_task on the keeper driver",
-                service.name
+                 Set consul.token in the client's configuration{}",
+                service.name,
+                if cluster.uses_relay { " to \"keeper\", which the relay removes" } else { ", or run the sidecar_task on the keeper driver" }
             ));
         }
     }
-    if datacenter == Datacenter::LacksReplication && !(tasks.is_empty() && services.is_empty()) {
+    let has_logins = !tasks.is_empty() || !services.is_empty();
+    if datacenter == Datacenter::LacksReplication && has_logins && !cluster.relay_has_primary {
         problems.push(
             "Nomad's own login fails with a 500 in this datacenter, before any driver is called. Set \
-             acl.enable_token_replication and a replication token on its Consul servers"
+             acl.enable_token_replication and a replication token on its Consul servers, or use keeper's relay \
+             with the plugin's `primary` option"
                 .into(),
         );
+    }
+    // The relay keeps Nomad's tokens alive, and deregisters with a live one.
+    if cluster.uses_relay {
+        return problems;
     }
     if let Some(service) = services.first()
         && cluster.predates(SAFE_DEREGISTRATION_SINCE)
     {
         problems.push(format!(
             "Nomad before 1.9.1 deregisters service {:?} with a token that may be gone by then, which leaves it in the \
-             catalog and blocks the node's other services. Upgrade Nomad, or use keeper's service block",
+             catalog and blocks the node's other services. Turn on keeper's relay, or upgrade Nomad",
             service.name
         ));
     }
@@ -179,7 +195,7 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
     if let Some(method) = expiring_method {
         problems.push(format!(
             "auth method {method:?} has a MaxTokenTTL, but Nomad logs in to it and never renews its tokens. Remove it there, \
-             and set it on a method that only keeper uses"
+             or turn on keeper's relay"
         ));
     }
     problems

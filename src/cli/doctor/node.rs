@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::findings::Findings;
 use crate::BINARY;
 use crate::cli::output::short;
+use crate::credential::{Condition, LONG_TTL_ADVICE, SHORT_JWT_LIFE};
 use crate::daemon::NodeStatus;
 use crate::nomad::AgentInfo;
 use crate::sandbox::Isolation;
@@ -36,7 +37,11 @@ pub fn check(
     let mut problems = status.refused.clone();
     problems.extend(status.state_dir_fault.iter().chain(&status.upgrade_refused).cloned());
     if !status.has_agent {
-        problems.push("the daemon runs, but no Nomad agent is connected to it; start the agent".into());
+        let cause = anyhow!("the daemon runs, but no Nomad agent is connected to it");
+        problems.push(match agent {
+            Ok(agent) if agent.node_id().is_some() => missing_plugin_advice(&agent.plugin_dir(), &cause),
+            _ => format!("{cause}; start the agent"),
+        });
     }
     findings.all_clear_or("plugin", &format!("version {} is installed and loaded", status.version), problems);
 
@@ -69,6 +74,40 @@ pub fn check_secrets(findings: &mut Findings, status: &NodeStatus, alloc_id: Opt
             let task = format!("{}/{}", short(&token.owner.alloc_id), token.owner.task);
             findings.fail("secrets", format!("the token of {task} is on disk: {advice}"));
         }
+    }
+}
+
+/// Whether Nomad uses the relay, and whether the JWTs of one allocation, or of all, last long enough.
+pub fn check_relay(
+    findings: &mut Findings,
+    status: &NodeStatus,
+    agent: Option<&AgentInfo>,
+    alloc_id: Option<&str>,
+) {
+    let Some(socket) = &status.relay else { return };
+    match agent.filter(|agent| agent.node_id().is_some()) {
+        Some(agent) if agent.reaches_consul_at(socket) => findings.ok("relay", "Nomad reaches Consul through it"),
+        Some(_) => findings.fail(
+            "relay",
+            format!(
+                "it is on, but Nomad does not use it. Set in Nomad's own consul block:\naddress      = \"unix://{}\"\n\
+                 grpc_address = \"unix://{}\"",
+                socket.display(),
+                socket.with_file_name("grpc.sock").display()
+            ),
+        ),
+        None => findings.skip("relay", "to check that Nomad uses it, point NOMAD_ADDR at this node's agent"),
+    }
+    let mut short_lived = status.tokens.iter().filter(|token| {
+        let is_short = token.jwt_expires_in_seconds.is_some_and(|seconds| seconds < SHORT_JWT_LIFE.as_secs());
+        is_short && token.state != Condition::Cleanup && alloc_id.is_none_or(|id| token.owner.alloc_id == id)
+    });
+    if let Some(first) = short_lived.next() {
+        let (count, job) = (1 + short_lived.count(), &first.owner.job);
+        let message = format!(
+            "the JWTs of {count} tokens, of job {job:?} for one, last less than a month, and no token is replaced after that"
+        );
+        findings.fail("relay", format!("{message}. {LONG_TTL_ADVICE}"));
     }
 }
 

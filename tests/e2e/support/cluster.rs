@@ -230,7 +230,7 @@ impl Cluster {
 
     /// The text of every record of a token.
     pub fn records(&self) -> String {
-        shell(&format!("cat {DIR}/keeper/tokens/* 2>/dev/null || true"))
+        shell(&format!("cat {DIR}/keeper/tokens/* {DIR}/keeper/logins/* 2>/dev/null || true"))
     }
 
     pub fn restart_agent(&self, signal: &str) {
@@ -280,7 +280,11 @@ impl Cluster {
     pub fn await_clean(&self) {
         until_eq(|| self.consul.our_tokens(), vec![]);
         until_eq(
-            || shell(&format!("find {DIR}/keeper/{{tasks,tokens,files}} -mindepth 1 2>/dev/null || true")),
+            || {
+                shell(&format!(
+                    "find {DIR}/keeper/{{tasks,tokens,files,logins}} -mindepth 1 2>/dev/null || true"
+                ))
+            },
             String::new(),
         );
     }

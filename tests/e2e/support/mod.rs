@@ -49,7 +49,12 @@ pub fn isolated(version: &str, test: impl FnOnce(Setup)) {
     let version = version.strip_prefix('v').unwrap_or_default().replace('_', ".");
     let name = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(project("scripts/isolate"));
-    command.arg(std::env::current_exe().unwrap()).args([&name, "--exact", "--nocapture"]);
+    command.arg(std::env::current_exe().unwrap()).args([
+        &name,
+        "--exact",
+        "--nocapture",
+        "--include-ignored",
+    ]);
     let keeper = std::env::var("KEEPER_TEST_BIN").unwrap_or(KEEPER.into());
     command.env(INSIDE, "1").env("KEEPER_BIN", keeper).env("CONSUL_BIN", peer(&["consul"]));
     command.env("NOMAD_BIN", peer(&["nomad", &version])).env("TMPDIR", "/run");

@@ -1,29 +1,22 @@
-//! Reaching a Consul or Nomad agent in the ways that their own clients can, and in no other:
-//! no redirect is followed and no proxy variable is read, since either could carry a secret away.
+//! An agent's address, as people write it, and the way to it.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hyper::Uri;
+use hyper::header::HeaderValue;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Certificate, Client, ClientBuilder, Identity, RequestBuilder, Url};
+use reqwest::{Client, ClientBuilder, Url};
 
-#[derive(Clone, Debug, Default)]
-pub struct Tls {
-    pub ca_file: Option<PathBuf>,
-    pub ca_path: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-    pub server_name: Option<String>,
-    pub skip_verify: bool,
-}
+use super::tls::{Pem, Tls};
 
-/// The content of the files that [`Tls`] names, as it was at one time.
-#[derive(Default, PartialEq, Eq)]
-pub struct Pem {
-    authorities: Option<Vec<u8>>,
-    identity: Option<Vec<u8>>,
+/// What to connect to.
+pub enum Target {
+    Unix(PathBuf),
+    Tcp(String, u16),
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +66,7 @@ impl Address {
         );
 
         let mut route = socket.map_or(Route::AsInUrl, |path| Route::Socket(path.into()));
-        if let Some(name) = tls.server_name.as_deref().filter(|_| use_tls) {
+        if use_tls && let Some(name) = &tls.server_name {
             if route == Route::AsInUrl {
                 route = Route::Host(base.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned());
             }
@@ -99,44 +92,48 @@ impl Address {
         self.base.scheme() == "https"
     }
 
+    /// Our counterpart of a request's own address.
+    pub fn uri(&self, requested: &Uri) -> Result<Uri> {
+        let path = requested.path_and_query().map_or("/", |path| path.as_str());
+        Ok(format!("{}{path}", self.base.as_str().trim_end_matches('/')).try_into()?)
+    }
+
+    /// The name or IP address that the server's certificate must have.
+    pub fn server_name(&self) -> &str {
+        self.base.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn target(&self) -> Target {
+        let port = self.base.port_or_known_default().unwrap_or_default();
+        match &self.route {
+            Route::AsInUrl => Target::Tcp(self.server_name().to_owned(), port),
+            Route::Host(host) => Target::Tcp(host.clone(), port),
+            Route::Socket(path) => Target::Unix(path.clone()),
+        }
+    }
+
     pub fn read_pem(&self) -> Result<Pem> {
-        if !self.uses_tls() {
-            return Ok(Pem::default());
-        }
-        let Tls { ca_file, ca_path, cert_file, key_file, .. } = &self.tls;
-        let mut authorities: Vec<_> = ca_file.iter().cloned().collect();
-        if let Some(dir) = ca_path {
-            let entries = fs::read_dir(dir).with_context(|| format!("cannot read {dir:?}"))?;
-            authorities.extend(entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()));
-            ensure!(!authorities.is_empty(), "{dir:?} holds no certificate");
-        }
-        Ok(Pem {
-            authorities: concatenate(&authorities)?,
-            identity: concatenate(cert_file.iter().chain(key_file))?,
-        })
+        if self.uses_tls() { self.tls.read_pem() } else { Ok(Pem::default()) }
+    }
+
+    pub fn tls_config(&self, pem: &Pem) -> Result<rustls::ClientConfig> {
+        self.tls.config(pem)
     }
 
     pub fn client(&self, pem: &Pem) -> Result<ClientBuilder> {
-        let mut builder = Client::builder()
+        let builder = Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
             .user_agent("nomad-driver-keeper")
             .connect_timeout(Duration::from_secs(5))
             // Below the two minutes after which Consul closes an idle connection under a request.
-            .pool_idle_timeout(Duration::from_secs(50))
-            .tls_danger_accept_invalid_certs(self.tls.skip_verify);
-        if let Some(authorities) = &pem.authorities {
-            let certificates =
-                Certificate::from_pem_bundle(authorities).ok().filter(|found| !found.is_empty());
-            builder = builder.tls_certs_only(certificates.context("the CA file holds no PEM certificate")?);
-        } else if !self.uses_tls() {
+            .pool_idle_timeout(Duration::from_secs(50));
+        let builder = if self.uses_tls() {
+            builder.tls_backend_preconfigured(self.tls_config(pem)?)
+        } else {
             // Spares reading the system's roots, which a minimal host may not have.
-            builder = builder.tls_certs_only([]);
-        }
-        if let Some(identity) = &pem.identity {
-            builder = builder
-                .identity(Identity::from_pem(identity).context("the client certificate or key is not PEM")?);
-        }
+            builder.tls_certs_only([])
+        };
         Ok(match &self.route {
             Route::AsInUrl => builder,
             Route::Socket(path) => builder.unix_socket(path.as_path()),
@@ -145,16 +142,13 @@ impl Address {
     }
 }
 
-/// `credentials` is `user:password`, as HashiCorp's clients take it.
-pub fn basic_auth(request: RequestBuilder, credentials: &str) -> RequestBuilder {
+/// The `Authorization` header for `user:password`, as HashiCorp's clients take it.
+pub fn basic_auth(credentials: &str) -> HeaderValue {
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    request.basic_auth(user, Some(password))
-}
-
-fn concatenate(files: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Option<Vec<u8>>> {
-    let read = |file: &Path| fs::read(file).with_context(|| format!("cannot read {file:?}"));
-    let contents: Vec<_> = files.into_iter().map(|file| read(file.as_ref())).collect::<Result<_>>()?;
-    Ok((!contents.is_empty()).then(|| contents.join(&b'\n')))
+    let text = format!("Basic {}", STANDARD.encode(format!("{user}:{password}")));
+    let mut value = HeaderValue::try_from(text).expect("base64 is plain text");
+    value.set_sensitive(true);
+    value
 }
 
 /// Resolves one host whatever name is asked for.

@@ -1,0 +1,165 @@
+//! Sending a request on to Consul, and handing its reply back as it comes. There is no timeout, and
+//! dropping the call cancels the request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http_body_util::BodyExt;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use parking_lot::Mutex;
+
+use super::connector::Connector;
+use super::message::{Body, Response};
+use crate::consul::unreachable;
+use crate::fault::Fault;
+use crate::http::{Address, Pem, basic_auth};
+use crate::secret::Secret;
+
+/// Of the 250 streams that Consul allows on an HTTP/2 connection.
+const STREAMS_PER_CONNECTION: usize = 200;
+/// Idle connections count against the agent's limit of 200 too.
+const MOST_IDLE_CONNECTIONS: usize = 32;
+/// Below the two minutes after which Consul closes an idle connection under a request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
+
+pub struct Upstream {
+    address: Address,
+    is_grpc: bool,
+    authorization: Option<HeaderValue>,
+    /// Marks our requests, so that one that comes back to us is recognised.
+    via: HeaderValue,
+    pool: Mutex<Option<Arc<Pool>>>,
+    /// So that a burst of first requests makes one pool.
+    opening: tokio::sync::Mutex<()>,
+}
+
+struct Pool {
+    pem: Pem,
+    connector: Connector,
+    is_http2: bool,
+    /// Under HTTP/2 each is one connection, and its count of references is that of its streams.
+    clients: Mutex<Vec<Arc<Client<Connector, Body>>>>,
+}
+
+impl Upstream {
+    pub fn http(address: Address, credentials: Option<&Secret>) -> Self {
+        Self {
+            authorization: credentials.map(|secret| basic_auth(secret.expose())),
+            ..Self::new(address, false)
+        }
+    }
+
+    pub fn grpc(address: Address) -> Self {
+        Self::new(address, true)
+    }
+
+    fn new(address: Address, is_grpc: bool) -> Self {
+        let via = format!("1.1 keeper-{:016x}", fastrand::u64(..)).try_into().expect("it is plain text");
+        Self {
+            address,
+            is_grpc,
+            authorization: None,
+            via,
+            pool: Mutex::default(),
+            opening: Default::default(),
+        }
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.address.uses_tls()
+    }
+
+    pub fn has_sent(&self, headers: &HeaderMap) -> bool {
+        headers.get_all(header::VIA).iter().any(|via| via == self.via)
+    }
+
+    pub async fn send(&self, request: hyper::Request<Body>) -> Result<Response, Fault> {
+        self.try_send(request).await.map_err(|error| {
+            self.forget_outdated_pool();
+            unreachable(&self.address.text, &error)
+        })
+    }
+
+    async fn try_send(&self, mut request: hyper::Request<Body>) -> Result<Response> {
+        *request.uri_mut() = self.address.uri(request.uri()).context("the request's path is not valid")?;
+        let headers = request.headers_mut();
+        remove_connection_headers(headers);
+        headers.remove(header::HOST);
+        headers.append(header::VIA, self.via.clone());
+        if self.is_grpc {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        if let Some(authorization) = &self.authorization {
+            headers.entry(header::AUTHORIZATION).or_insert_with(|| authorization.clone());
+        }
+
+        let pool = self.pool().await?;
+        let client = pool.client();
+        let (mut head, body) = client.request(request).await?.into_parts();
+        remove_connection_headers(&mut head.headers);
+        head.version = hyper::Version::HTTP_11;
+        // The stream counts for as long as its body lives.
+        let body = body.map_err(move |error| {
+            let _counted = &client;
+            error
+        });
+        Ok(Response::from_parts(head, body.boxed_unsync()))
+    }
+
+    async fn pool(&self) -> Result<Arc<Pool>> {
+        if let Some(pool) = self.pool.lock().clone() {
+            return Ok(pool);
+        }
+        let _turn = self.opening.lock().await;
+        if let Some(pool) = self.pool.lock().clone() {
+            return Ok(pool);
+        }
+        let pem = self.address.read_pem()?;
+        // Knowing the protocol beforehand lets a burst of requests share the first connection.
+        let is_http2 = self.is_grpc || Connector::new(&self.address, &pem, true)?.speaks_http2().await?;
+        let connector = Connector::new(&self.address, &pem, is_http2)?;
+        let pool = Arc::new(Pool { pem, connector, is_http2, clients: Mutex::default() });
+        *self.pool.lock() = Some(pool.clone());
+        Ok(pool)
+    }
+
+    /// Certificates get renewed on disk, and a failed handshake is how we find out.
+    fn forget_outdated_pool(&self) {
+        self.pool.lock().take_if(|pool| self.address.read_pem().is_ok_and(|pem| pem != pool.pem));
+    }
+}
+
+impl Pool {
+    fn client(&self) -> Arc<Client<Connector, Body>> {
+        let mut clients = self.clients.lock();
+        let has_room =
+            |client: &&Arc<_>| !self.is_http2 || Arc::strong_count(client) <= STREAMS_PER_CONNECTION;
+        if let Some(client) = clients.iter().find(has_room) {
+            return client.clone();
+        }
+        let client = Client::builder(TokioExecutor::new())
+            .http2_only(self.is_http2)
+            // A caller that does not read fills only its own stream's window, and so holds up no other.
+            .http2_initial_stream_window_size(1 << 20)
+            .http2_initial_connection_window_size(1 << 30)
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
+            .build(self.connector.clone());
+        let client = Arc::new(client);
+        clients.push(client.clone());
+        client
+    }
+}
+
+/// These are about one connection, and not about the message.
+pub fn remove_connection_headers(headers: &mut HeaderMap) {
+    for name in [header::CONNECTION, header::EXPECT, header::TE, header::TRANSFER_ENCODING, header::UPGRADE] {
+        headers.remove(name);
+    }
+    headers.remove("keep-alive");
+    headers.remove("proxy-connection");
+}
