@@ -1,4 +1,4 @@
-//! The listening sockets in the state directory. They outlive a daemon: the plugin keeps a copy of each
+//! The daemon's listening sockets, in the state directory and at tasks' endpoints. They outlive a daemon: the plugin keeps a copy of each
 //! and gives it to the next, so that connections queue in between and none is refused.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::net::{
-    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, accept_with, bind, listen, socket_with,
+    AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, accept_with, bind, listen, shutdown,
+    socket_with,
 };
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -20,11 +21,11 @@ use tracing::warn;
 
 use crate::state::Records;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The kernel lowers it to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+pub const BACKLOG: i32 = 65_535;
 
-/// By path, relative to the state directory.
+/// By name. For a socket in the state directory that is its path there, which ends in `.sock`.
 pub type Listeners = BTreeMap<String, Arc<AsyncFd<OwnedFd>>>;
 
 pub struct Sockets {
@@ -60,6 +61,23 @@ impl Sockets {
         Ok(())
     }
 
+    /// For a socket outside the state directory. `bind` makes it, unless the daemon before us left it.
+    pub fn keep(&self, name: &str, bind: impl FnOnce() -> Result<OwnedFd>) -> Result<Arc<AsyncFd<OwnedFd>>> {
+        let inherited = self.inherited.lock().remove(name);
+        let listener = Arc::new(crate::sys::async_fd(inherited.map_or_else(bind, Ok)?)?);
+        self.listeners.send_modify(|all| _ = all.insert(name.into(), listener.clone()));
+        Ok(listener)
+    }
+
+    /// It stops listening at once, although the plugin has yet to drop its copy.
+    pub fn close(&self, name: &str) {
+        self.listeners.send_modify(|all| {
+            if let Some(listener) = all.remove(name) {
+                let _ = shutdown(listener.get_ref(), Shutdown::Both);
+            }
+        });
+    }
+
     fn bind(&self, name: &str, kind: SocketType) -> Result<OwnedFd> {
         let records = Records::open(&self.state_dir)?;
         records.remove(name);
@@ -70,7 +88,9 @@ impl Sockets {
 
     /// Closes what the daemon before us listened on and we do not, as its options were different.
     pub fn close_unclaimed(&self) {
-        for name in std::mem::take(&mut *self.inherited.lock()).into_keys() {
+        for name in
+            std::mem::take(&mut *self.inherited.lock()).into_keys().filter(|name| is_in_state_dir(name))
+        {
             let _ = std::fs::remove_file(self.state_dir.join(name));
         }
     }
@@ -79,7 +99,7 @@ impl Sockets {
     pub fn restore(&self) -> Result<()> {
         let listeners = self.listeners.borrow().clone();
         for (name, listener) in listeners {
-            if !self.state_dir.join(&name).exists() {
+            if is_in_state_dir(&name) && !self.state_dir.join(&name).exists() {
                 self.listen(&name, rustix::net::sockopt::socket_type(listener.get_ref())?)?;
             }
         }
@@ -101,18 +121,11 @@ impl Sockets {
                 let _ = listeners.changed().await;
                 continue;
             };
-            let accept = listener.async_io(Interest::READABLE, |listener| Ok(accept_with(listener, FLAGS)?));
-            let accepted = tokio::select! {
+            tokio::select! {
                 biased;
-                _ = listeners.changed() => continue,
-                accepted = accept => accepted,
-            };
-            match accepted {
-                Ok(socket) => return socket,
-                Err(error) => warn!("cannot accept a connection on {name}: {error}"),
+                _ = listeners.changed() => {}
+                socket = accept_on(&listener, name) => return socket,
             }
-            // Most likely we are out of descriptors, which takes a moment to change.
-            tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 
@@ -122,6 +135,24 @@ impl Sockets {
                 return stream;
             }
         }
+    }
+}
+
+fn is_in_state_dir(name: &str) -> bool {
+    name.ends_with(".sock")
+}
+
+/// `name` is for the log.
+pub async fn accept_on(listener: &AsyncFd<OwnedFd>, name: &str) -> OwnedFd {
+    loop {
+        match listener.async_io(Interest::READABLE, |listener| Ok(accept_with(listener, FLAGS)?)).await {
+            Ok(socket) => return socket,
+            // It has been shut down, and our caller is about to hear of that.
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {}
+            Err(error) => warn!("cannot accept a connection on {name}: {error}"),
+        }
+        // Most likely we are out of descriptors, which takes a moment to change.
+        tokio::time::sleep(Duration::from_millis(200)).await;
     }
 }
 

@@ -12,4 +12,4 @@ pub use task::{
     ChangeMode, CheckKind, CheckOptions, LogOptions, Role, ScriptOptions, ServiceOptions, TaskOptions,
     TokenOptions,
 };
-pub use values::{Access, Capability, Name, Signal, Unveil};
+pub use values::{Access, Capability, Endpoint, Name, Signal, Unveil};

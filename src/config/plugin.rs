@@ -45,6 +45,12 @@ options! {
         /// With the relay: how long a replaced token stays valid after Nomad has fetched the new one from
         /// `_keeper/token`.
         logout_delay: Duration = "1m",
+        /// Lets a job ask for an [endpoint](../docs/endpoint.md), which lends it our certificate and our
+        /// address at the Consul agent.
+        allow_endpoint: bool = true,
+        /// Where Consul is reached without HTTPS: the connections to it that all endpoints share. With the
+        /// 64 that we use ourselves, keep it below the Consul agent's `http_max_conns_per_client`.
+        endpoint_connections: u32 = 120,
         /// How Consul is reached.
         consul: ConsulOptions,
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{choice, options};
-use super::values::{Capability, Name, Permissions, Signal, TaskPath, Unveil};
+use super::values::{Capability, Endpoint, Name, Permissions, Signal, TaskPath, Unveil};
 
 /// For `serve`, `file`, `service` and `check`.
 const MOST_ENTRIES: usize = 64;
@@ -69,8 +69,12 @@ options! {
         identity: Option<Name>,
         /// Falls back on the plugin's `auth_method`.
         auth_method: Option<Name>,
-        /// How the task hears of a new token: `"restart"`, `"signal"`, `"script"` or `"noop"`.
-        change_mode: ChangeMode = "restart",
+        /// Gives the task an [endpoint](../docs/endpoint.md) and a key that never changes, in the place of a
+        /// token: `"socket"`, or a loopback address in the task's network such as `"127.0.0.1:8500"`.
+        endpoint: Option<Endpoint>,
+        /// How the task hears of a new token: `"restart"`, `"signal"`, `"script"` or `"noop"`. Falls back on
+        /// `"restart"`, though not for an expiry in a dispatched or periodic job.
+        change_mode: Option<ChangeMode>,
         /// The signal for `change_mode = "signal"`.
         change_signal: Option<Signal>,
         /// The command for `change_mode = "script"`.
@@ -84,8 +88,8 @@ options! {
         kill_timeout: Duration = "30s",
         /// How long a replaced token stays valid after the notice, unless it expires first.
         logout_delay: Duration = "1m",
-        /// Sets `CONSUL_HTTP_TOKEN` and `CONSUL_TOKEN` in the process. Falls back on whether `change_mode`
-        /// is `"restart"`, the only mode that keeps them true.
+        /// Sets `CONSUL_HTTP_TOKEN` and `CONSUL_TOKEN` in the process. Falls back on whether there is
+        /// an `endpoint` or `change_mode` is `"restart"`, as only these keep them true.
         env: Option<bool>,
         /// Also writes `secrets/si_token`, for a Connect-native task. Proxies get it unasked.
         connect: bool = false,
@@ -93,7 +97,7 @@ options! {
         file: Vec<FileOptions>,
         /// Services that are registered with the task's token.
         service: Vec<ServiceOptions>,
-        /// At a stop, the time between deregistering the services and signalling the process.
+        /// At a stop or a restart, the time between deregistering the services and signalling the process.
         deregister_delay: Duration = "0s",
         /// With `serve`: the owner of the token files. Falls back on the owner of the JWT file.
         uid: Option<u32>,
@@ -220,8 +224,15 @@ impl Default for TokenOptions {
 }
 
 impl TokenOptions {
+    pub fn change_mode(&self) -> ChangeMode {
+        match self.endpoint {
+            Some(_) => ChangeMode::Noop,
+            None => self.change_mode.unwrap_or(ChangeMode::Restart),
+        }
+    }
+
     pub fn splay(&self) -> Duration {
-        self.splay.unwrap_or(if self.change_mode == ChangeMode::Restart {
+        self.splay.unwrap_or(if self.change_mode() == ChangeMode::Restart {
             Duration::from_secs(5)
         } else {
             Duration::ZERO
@@ -229,10 +240,17 @@ impl TokenOptions {
     }
 
     pub fn sets_variables(&self) -> bool {
-        self.env.unwrap_or(self.change_mode == ChangeMode::Restart)
+        self.env.unwrap_or(self.endpoint.is_some() || self.change_mode() == ChangeMode::Restart)
     }
 
     fn check(&self, role: &Role) -> Result<()> {
+        let wants_notice = self.change_mode.is_some_and(|mode| mode != ChangeMode::Noop)
+            || self.change_signal.is_some()
+            || self.change_script.is_some();
+        ensure!(
+            self.endpoint.is_none() || !wants_notice,
+            "with an endpoint the task's key never changes: remove change_mode, change_signal and change_script"
+        );
         for (mode, word, option, is_set) in [
             (ChangeMode::Signal, "signal", "change_signal = \"SIGHUP\"", self.change_signal.is_some()),
             (
@@ -242,9 +260,9 @@ impl TokenOptions {
                 self.change_script.is_some(),
             ),
         ] {
-            ensure!(is_set || self.change_mode != mode, "change_mode is {word:?}: add {option}");
+            ensure!(is_set || self.change_mode() != mode, "change_mode is {word:?}: add {option}");
             ensure!(
-                !is_set || self.change_mode != ChangeMode::Restart,
+                !is_set || self.change_mode() != ChangeMode::Restart,
                 "change_{word} is set, but the task would be restarted: add change_mode = {word:?}"
             );
         }
@@ -262,7 +280,9 @@ impl TokenOptions {
             ),
             Role::Companion => {
                 ensure!(
-                    self.change_mode == ChangeMode::Restart && self.splay.is_none() && self.env.is_none(),
+                    self.change_mode.is_none_or(|mode| mode == ChangeMode::Restart)
+                        && self.splay.is_none()
+                        && self.env.is_none(),
                     "with serve, Nomad gives the notice: move change_mode, splay and env to the served task's template"
                 );
                 ensure!(
@@ -275,8 +295,15 @@ impl TokenOptions {
     }
 
     fn check_files(&self, role: &Role) -> Result<()> {
-        let ours =
-            ["consul_token", "consul.env", "keeper_token", "si_token", "envoy_bootstrap.json", "nomad_token"];
+        let ours = [
+            "consul_token",
+            "consul.env",
+            "consul.sock",
+            "keeper_token",
+            "si_token",
+            "envoy_bootstrap.json",
+            "nomad_token",
+        ];
         let mut taken: BTreeSet<_> = ours.iter().map(|name| Path::new("secrets").join(name)).collect();
         for FileOptions { destination, data } in &self.file {
             let path: &Path = destination;
@@ -339,6 +366,9 @@ mod tests {
                 "consul: change_mode: \"reload\" is not known; use one of",
             ),
             (with(json!({"change_mode": "Signal"})), "add change_signal"),
+            (with(json!({"endpoint": "0.0.0.0:8500"})), "not a loopback address"),
+            (with(json!({"endpoint": "8500"})), "like \"127.0.0.1:8500\""),
+            (with(json!({"endpoint": " Socket", "change_mode": "restart"})), "remove change_mode"),
             (with(json!({"change_signal": "hup"})), "add change_mode = \"signal\""),
             (with(json!({"file": [{"data": "x"}]})), "consul: file: destination: this option is required"),
             (with(json!({"file": [file("secrets/consul_token")]})), "already written"),
@@ -355,7 +385,7 @@ mod tests {
     fn only_a_restart_gets_a_splay_and_the_variables_by_default() {
         let restart = TokenOptions::default();
         assert_eq!((restart.splay(), restart.sets_variables()), (Duration::from_secs(5), true));
-        let noop = TokenOptions { change_mode: ChangeMode::Noop, ..restart };
+        let noop = TokenOptions { change_mode: Some(ChangeMode::Noop), ..restart };
         assert_eq!((noop.splay(), noop.sets_variables()), (Duration::ZERO, false));
     }
 }

@@ -24,7 +24,7 @@ macro_rules! parsed_from_text {
     )+};
 }
 
-parsed_from_text!(Capability, IdRanges, Name, Permissions, Signal, TaskPath, Unveil);
+parsed_from_text!(Capability, Endpoint, IdRanges, Name, Permissions, Signal, TaskPath, Unveil);
 
 impl Value for Duration {
     fn decode(raw: &Json) -> Result<Self> {
@@ -49,12 +49,38 @@ impl Value for PathBuf {
 impl Value for SocketAddr {
     fn decode(raw: &Json) -> Result<Self> {
         let text = text(raw)?;
-        let address =
-            text.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1");
-        address
-            .parse()
-            .ok()
+        socket_address(text)
             .with_context(|| format!("{text:?} is not an IP address and port, like \"127.0.0.1:9464\""))
+    }
+}
+
+fn socket_address(text: &str) -> Option<SocketAddr> {
+    text.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1").parse().ok()
+}
+
+/// Where a task reaches Consul through us.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Endpoint {
+    Socket,
+    Tcp(SocketAddr),
+}
+
+impl FromStr for Endpoint {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let fix = "write \"socket\", or a loopback address and port like \"127.0.0.1:8500\"";
+        let lower = text.trim().to_lowercase();
+        if lower == "socket" {
+            return Ok(Self::Socket);
+        }
+        let address = socket_address(&lower).with_context(|| format!("{text:?} is no endpoint; {fix}"))?;
+        ensure!(
+            address.ip().is_loopback(),
+            "{text:?} is not a loopback address, so others could reach it; {fix}"
+        );
+        ensure!(address.port() != 0, "{text:?} has no port that the task could know; {fix}");
+        Ok(Self::Tcp(address))
     }
 }
 

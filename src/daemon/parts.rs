@@ -14,7 +14,7 @@ use super::protocol::{Channel, Settings};
 use super::trial::parse_options;
 use crate::consul::{self, Consul};
 use crate::credential::Kept;
-use crate::proxy::{Forwarder, Logins, Relay, Upstream};
+use crate::proxy::{Logins, Relay, Upstream};
 use crate::sockets::Sockets;
 use crate::state::{self, CONTROL_SOCKET, DAEMON_SOCKET, DRIVER_SOCKET, LOGINS, Lock};
 use crate::task::{Host, Node};
@@ -57,7 +57,7 @@ impl Daemon {
         let consul = consul::Settings::resolve(&options.consul, crate::env::variable)?;
         let upstream = Upstream::http(consul.local.clone(), consul.basic_auth.as_ref());
         let grpc_upstream = Upstream::grpc(consul.grpc.clone());
-        let host = Host::new(options, state_dir, Consul::new(consul))?;
+        let host = Host::new(options, sockets.clone(), Consul::new(consul), upstream)?;
         let mut boots = saved
             .tokens
             .values()
@@ -76,10 +76,8 @@ impl Daemon {
             options.logout_delay,
         );
         logins.resume(std::mem::take(&mut saved.logins), options.relay);
-        let forwarder =
-            Arc::new(Forwarder { upstream, consul: consul.clone(), background: background.clone() });
         if options.relay {
-            Relay::start(forwarder, grpc_upstream, logins.clone(), sockets.clone())?;
+            Relay::start(host.forwarder.clone(), grpc_upstream, logins.clone(), sockets.clone())?;
         }
         let node = Node::open(host.clone(), saved);
         sockets.close_unclaimed();

@@ -61,6 +61,10 @@ pub enum ToPlugin {
     Socket {
         name: String,
     },
+    /// The daemon no longer listens on this one.
+    SocketClosed {
+        name: String,
+    },
     /// The driver API is ready. It comes with the daemon's own program, to start again if the daemon dies.
     Attached,
     /// With the program to start once this daemon has closed the connection.

@@ -77,6 +77,9 @@ async fn talk(
 }
 
 async fn send_sockets(channel: &Channel, present: &Listeners, sent: &Listeners) -> io::Result<()> {
+    for name in sent.keys().filter(|name| !present.contains_key(*name)) {
+        channel.send(&ToPlugin::SocketClosed { name: name.clone() }, None).await?;
+    }
     for (name, socket) in present {
         if sent.get(name).is_none_or(|earlier| !Arc::ptr_eq(earlier, socket)) {
             channel.send(&ToPlugin::Socket { name: name.clone() }, Some(socket.as_fd())).await?;

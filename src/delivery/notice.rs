@@ -22,6 +22,8 @@ pub trait Notifier {
 pub enum Notified {
     /// With what was done, if anything, such as "sent SIGHUP".
     Yes(Option<String>),
+    /// The task is left alone, and goes on with its token until that expires.
+    Spared,
     /// The task has ended or is being stopped, so there is nobody to tell.
     NotRunning,
     /// A later token came before the task had heard of this one.
@@ -88,6 +90,20 @@ impl Notice {
                     } else {
                         credential.changed();
                     }
+                }
+                Ok(Notified::Spared) => {
+                    *self.state.lock() =
+                        NoticeState { known_serial: issued.serial, ..NoticeState::default() };
+                    if let Some(reason) = reason {
+                        let notice =
+                            Some("a batch is not restarted for that, and has it in its files".into());
+                        credential.emit(TokenEvent::Replaced { reason, notice });
+                    }
+                    credential.acknowledge(
+                        Consumer::Notice,
+                        issued.serial,
+                        issued.token.lifetime.unwrap_or_default(),
+                    );
                 }
                 Ok(Notified::NotRunning) => self.set_task_running(credential, false),
                 Ok(Notified::Superseded) => continue,

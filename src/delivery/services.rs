@@ -19,6 +19,7 @@ use crate::time::{Backoff, Moment};
 
 /// After a stop, the refused logins or deregistrations before the services are given up.
 const CLEANUP_REFUSALS: u32 = 12;
+const DEREGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub trait Catalog {
     async fn register(&self, token: &Token, service: &Registration) -> Result<(), Fault>;
@@ -57,6 +58,9 @@ struct Inner {
     denied: BTreeMap<String, Fault>,
     denial_retry: Backoff,
     cleanup_refusals: u32,
+    /// The process is up, so withdrawn services may return.
+    is_advertised: bool,
+    is_stopping: bool,
 }
 
 /// One call or a few, so that a stop never waits for more than the call in flight.
@@ -70,12 +74,17 @@ enum Step {
     },
     /// Checks that the token outlived the deregistrations.
     Verify,
+    /// Makes the withdrawn services wanted again.
+    Restore,
     /// Every service has the token, or is denied it.
     Idle,
 }
 
 impl Inner {
     fn next(&self, serial: u32) -> Step {
+        if self.is_advertised && !self.state.withdrawn.is_empty() {
+            return Step::Restore;
+        }
         let entries = || self.state.entries.iter();
         for entry in entries() {
             let has_token = entry.registered_with == Some(serial);
@@ -100,6 +109,28 @@ impl Inner {
         self.state.entries.iter_mut().find(|entry| entry.registration.id == id)
     }
 
+    /// Returns the services that are to go.
+    fn mark_unwanted(&mut self, is_affected: impl Fn(&Registration) -> bool) -> Vec<Arc<Registration>> {
+        let mut going = Vec::new();
+        for entry in &mut self.state.entries {
+            if entry.phase == ServicePhase::Wanted && is_affected(&entry.registration) {
+                entry.phase = ServicePhase::Unwanted;
+                going.push(entry.registration.clone());
+            }
+        }
+        self.retry = Backoff::default();
+        self.denied.clear();
+        going
+    }
+
+    fn restore(&mut self) {
+        for registration in std::mem::take(&mut self.state.withdrawn) {
+            self.state.entries.retain(|entry| entry.registration.id != registration.id);
+            let entry = ServiceEntry { registration, phase: ServicePhase::Wanted, registered_with: None };
+            self.state.entries.push(entry);
+        }
+    }
+
     /// So that a service that keeps failing holds up no other.
     fn move_to_back(&mut self, id: &str) {
         self.state.entries.sort_by_key(|entry| entry.registration.id == id);
@@ -117,6 +148,22 @@ impl Services {
 
     pub fn is_closing(&self) -> bool {
         self.inner.lock().state.is_closing
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        let inner = self.inner.lock();
+        inner.is_stopping || inner.state.is_closing
+    }
+
+    pub fn has_any_from_job(&self) -> bool {
+        let state = &self.inner.lock().state;
+        !state.withdrawn.is_empty() || state.entries.iter().any(|entry| entry.registration.is_from_job())
+    }
+
+    /// With Consul away the process is stopped all the same, and its services go when Consul is back.
+    pub async fn wait_for_deregistrations(&self, credential: &Credential) {
+        let gone = credential.until(|| self.pending_deregistrations() == 0);
+        let _ = tokio::time::timeout(DEREGISTER_TIMEOUT, gone).await;
     }
 
     pub fn pending_deregistrations(&self) -> usize {
@@ -157,9 +204,33 @@ impl Services {
     /// The task runs, so its services are to be registered.
     pub fn advertise(&self, credential: &Credential) {
         self.update(credential, |inner| {
+            inner.is_advertised = true;
             for entry in inner.state.entries.iter_mut().filter(|entry| entry.phase == ServicePhase::Pending) {
                 entry.phase = ServicePhase::Wanted;
             }
+        });
+    }
+
+    /// Deregisters the job's services until the next [`Self::advertise`].
+    pub fn withdraw(&self, credential: &Credential) {
+        self.update(credential, |inner| {
+            inner.is_advertised = false;
+            let going = inner.mark_unwanted(Registration::is_from_job);
+            inner.state.withdrawn.extend(going);
+        });
+    }
+
+    /// Deregisters the job's services for good. Those that the task registered itself stay its own affair
+    /// for as long as it runs.
+    pub fn stop(&self, credential: &Credential) {
+        if !self.inner.lock().state.has_endpoint {
+            return self.close(credential);
+        }
+        self.update(credential, |inner| {
+            inner.is_stopping = true;
+            inner.state.withdrawn.clear();
+            inner.state.entries.retain(|entry| entry.phase != ServicePhase::Pending);
+            inner.mark_unwanted(Registration::is_from_job);
         });
     }
 
@@ -179,12 +250,9 @@ impl Services {
         }
         self.update(credential, |inner| {
             inner.state.is_closing = true;
+            inner.state.withdrawn.clear();
             inner.state.entries.retain(|entry| entry.phase != ServicePhase::Pending);
-            for entry in inner.state.entries.iter_mut().filter(|entry| entry.phase == ServicePhase::Wanted) {
-                entry.phase = ServicePhase::Unwanted;
-            }
-            inner.retry = Backoff::default();
-            inner.denied.clear();
+            inner.mark_unwanted(|_| true);
         });
         credential.hurry();
     }
@@ -300,6 +368,7 @@ impl Services {
                 self.deregister(credential, catalog, issued, &service, register_first).await
             }
             Step::Verify => self.verify(credential, catalog, issued).await,
+            Step::Restore => return self.update(credential, Inner::restore),
             Step::Idle => Ok(()),
         };
         let Err(fault) = outcome else { return };

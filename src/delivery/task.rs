@@ -23,9 +23,9 @@ pub struct Delivery {
 
 impl DeliveryState {
     /// For a task that has yet to log in.
-    pub fn new(services: Vec<Registration>) -> Self {
+    pub fn new(services: Vec<Registration>, has_endpoint: bool) -> Self {
         let mut consumers = BTreeSet::from([Consumer::Files, Consumer::Notice]);
-        if !services.is_empty() {
+        if !services.is_empty() || has_endpoint {
             consumers.insert(Consumer::Services);
         }
         let entry = |registration| ServiceEntry {
@@ -36,7 +36,11 @@ impl DeliveryState {
         Self {
             tokens: TokenState { consumers, ..TokenState::default() },
             notice: NoticeState::default(),
-            services: ServicesState { entries: services.into_iter().map(entry).collect(), is_closing: false },
+            services: ServicesState {
+                entries: services.into_iter().map(entry).collect(),
+                has_endpoint,
+                ..ServicesState::default()
+            },
         }
     }
 }
@@ -80,21 +84,22 @@ impl Delivery {
         }
     }
 
-    /// The services go. The process keeps a token in its files for as long as it takes to stop.
+    /// The job's services go. The process keeps a token in its files for as long as it takes to stop.
     pub fn task_stopping(&self) {
         self.credential.report_problems(false);
         self.notice.set_task_running(&self.credential, false);
-        self.services.close(&self.credential);
+        self.services.stop(&self.credential);
     }
 
     pub fn task_ended(&self) {
         self.task_stopping();
+        self.services.close(&self.credential);
         self.credential.detach(Consumer::Files);
         self.credential.detach(Consumer::Notice);
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.services.is_closing()
+        self.services.is_stopping()
     }
 
     pub fn has_task_ended(&self) -> bool {

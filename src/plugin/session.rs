@@ -152,6 +152,7 @@ impl Sessions {
         while let Some(message) = received {
             match message {
                 (ToPlugin::Socket { name }, Some(socket)) => _ = launcher.sockets.insert(name, socket),
+                (ToPlugin::SocketClosed { name }, _) => _ = launcher.sockets.remove(&name),
                 (ToPlugin::Attached, program) => {
                     launcher.program = program;
                     self.state.send_replace(DaemonState::Attached(driver_channel(state_dir)));

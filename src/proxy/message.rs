@@ -36,7 +36,7 @@ pub struct Request {
 
 enum RequestBody {
     /// It can be sent again.
-    Buffered { bytes: Bytes, _memory: Option<OwnedSemaphorePermit> },
+    Buffered { bytes: Bytes, memory: Option<OwnedSemaphorePermit> },
     /// `None` once it has been sent.
     Streamed(Option<Body>),
 }
@@ -52,7 +52,7 @@ impl Request {
         let Some(body) = slot else { return Ok(()) };
         let hint = body.size_hint();
         if hint.exact() == Some(0) {
-            self.body = RequestBody::Buffered { bytes: Bytes::new(), _memory: None };
+            self.body = RequestBody::Buffered { bytes: Bytes::new(), memory: None };
             return Ok(());
         }
         if hint.lower() > limit as u64 {
@@ -72,7 +72,7 @@ impl Request {
                 }
             }
         }
-        self.body = RequestBody::Buffered { bytes: bytes.freeze(), _memory: Some(taken) };
+        self.body = RequestBody::Buffered { bytes: bytes.freeze(), memory: Some(taken) };
         Ok(())
     }
 
@@ -81,6 +81,17 @@ impl Request {
             RequestBody::Buffered { bytes, .. } => Some(bytes),
             RequestBody::Streamed(_) => None,
         }
+    }
+
+    /// A request of its own, with the body if that is buffered.
+    pub fn detach(&mut self) -> Self {
+        let body = match &mut self.body {
+            RequestBody::Buffered { bytes, memory } => {
+                RequestBody::Buffered { bytes: bytes.clone(), memory: memory.take() }
+            }
+            RequestBody::Streamed(body) => RequestBody::Streamed(body.take()),
+        };
+        Self { head: self.head.clone(), body }
     }
 
     /// The path as Consul routes it: decoded, and without empty, `.` and `..` segments.
@@ -189,6 +200,17 @@ pub async fn peek(response: &mut Response, limit: usize) -> Option<Bytes> {
     }
     *response.body_mut() = prepend(bytes.freeze(), body);
     None
+}
+
+/// Drops `guard` when the reply's body has been sent or given up.
+pub fn hold_during_body(response: Response, guard: impl Send + 'static) -> Response {
+    response.map(|body| {
+        let keep_guard = move |error| {
+            let _held = &guard;
+            error
+        };
+        body.map_err(keep_guard).boxed_unsync()
+    })
 }
 
 pub fn replace_body(response: &mut Response, bytes: impl Into<Bytes>) {

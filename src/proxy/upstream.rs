@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
 use super::connector::Connector;
-use super::message::{Body, Response};
+use super::message::{Body, Response, hold_during_body};
 use crate::consul::unreachable;
 use crate::fault::Fault;
 use crate::http::{Address, Pem, basic_auth};
@@ -72,6 +72,11 @@ impl Upstream {
         self.address.uses_tls()
     }
 
+    /// Whether many requests share one connection. Until the first request, that is a guess.
+    pub fn shares_connections(&self) -> bool {
+        self.pool.lock().as_ref().map_or(self.uses_tls(), |pool| pool.is_http2)
+    }
+
     pub fn has_sent(&self, headers: &HeaderMap) -> bool {
         headers.get_all(header::VIA).iter().any(|via| via == self.via)
     }
@@ -102,11 +107,8 @@ impl Upstream {
         remove_connection_headers(&mut head.headers);
         head.version = hyper::Version::HTTP_11;
         // The stream counts for as long as its body lives.
-        let body = body.map_err(move |error| {
-            let _counted = &client;
-            error
-        });
-        Ok(Response::from_parts(head, body.boxed_unsync()))
+        let response = Response::from_parts(head, body.boxed_unsync());
+        Ok(if pool.is_http2 { hold_during_body(response, client) } else { response })
     }
 
     async fn pool(&self) -> Result<Arc<Pool>> {
@@ -143,7 +145,7 @@ impl Pool {
         let client = Client::builder(TokioExecutor::new())
             .http2_only(self.is_http2)
             // A caller that does not read fills only its own stream's window, and so holds up no other.
-            .http2_initial_stream_window_size(1 << 20)
+            .http2_initial_stream_window_size(128 * 1024)
             .http2_initial_connection_window_size(1 << 30)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)

@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags};
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const DAEMON_SOCKET: &str = "daemon.sock";
 pub const DRIVER_SOCKET: &str = "driver.sock";
+pub const ENDPOINTS_SOCKET: &str = "endpoints.sock";
 pub const RELAY_HTTP_SOCKET: &str = "relay/http.sock";
 pub const RELAY_GRPC_SOCKET: &str = "relay/grpc.sock";
 pub const CRASH_LOG: &str = "crash.log";

@@ -2,6 +2,8 @@
 //! are in `credential` and `delivery`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,6 +57,27 @@ pub struct TokenSpec {
     pub splay: Duration,
     pub logout_delay: Duration,
     pub task: TaskKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<EndpointSpec>,
+    /// A batch that names no `change_mode` is not restarted when its token expires.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub outlasts_expiry: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EndpointSpec {
+    /// The task has this in the place of a token.
+    pub key: Secret,
+    pub listen: Listen,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Listen {
+    /// In the task's `secrets/`. `id` tells it from that of the task's last run.
+    Socket { id: String },
+    /// `network` is the group's network namespace, if it has one.
+    Tcp { address: SocketAddr, network: Option<PathBuf> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -194,6 +217,12 @@ pub struct ServicesState {
     pub entries: Vec<ServiceEntry>,
     /// The consumer detaches when the last entry has gone.
     pub is_closing: bool,
+    /// The job's services while the process is restarted for a new token. They are wanted again after that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withdrawn: Vec<Arc<Registration>>,
+    /// The task may register services of its own, until its process has ended.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_endpoint: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -209,7 +238,7 @@ pub struct ServiceEntry {
 pub struct Registration {
     pub id: String,
     pub name: String,
-    /// Falls back on the token's.
+    /// That of the request. A service of our `consul` block has none, and goes with the token's.
     pub scope: Option<Scope>,
     pub body: Json,
     /// The length of `body` as it was sent to us, which counts against a limit.
@@ -229,7 +258,19 @@ pub enum ServicePhase {
     Deregistered,
 }
 
+impl TokenSpec {
+    /// What the task's files and variables hold while it has this token.
+    pub fn shown<'a>(&'a self, token: &'a Token) -> &'a Secret {
+        self.endpoint.as_ref().map_or(&token.secret, |endpoint| &endpoint.key)
+    }
+}
+
 impl Registration {
+    /// Whether it comes from a `service` block of ours, and not from a request.
+    pub fn is_from_job(&self) -> bool {
+        self.scope.is_none()
+    }
+
     /// For a body that keeper made, which has an id and a name.
     pub fn of(body: Json) -> Self {
         let text = |field: &str| body[field].as_str().unwrap_or_default().to_owned();

@@ -41,6 +41,8 @@ pub fn token(old: format1::TokenRecord) -> (TokenRecord, Vec<ExtraFile>) {
         splay: spec.policy.splay,
         logout_delay: spec.policy.logout_delay,
         task,
+        endpoint: None,
+        outlasts_expiry: false,
     });
     let close_at = state.close_at;
     let delivery = DeliveryState { tokens: tokens(state, consumers), notice, services };
@@ -53,11 +55,11 @@ fn services(bodies: Vec<serde_json::Value>, state: &format1::TokenState) -> Serv
         (false, false) => ServicePhase::Pending,
         (true, false) => ServicePhase::Wanted,
         (true, true) => ServicePhase::Unwanted,
-        (false, true) => return ServicesState { entries: Vec::new(), is_closing },
+        (false, true) => return ServicesState { is_closing, ..ServicesState::default() },
     };
     let entry =
         |body| ServiceEntry { registration: Arc::new(Registration::of(body)), phase, registered_with: None };
-    ServicesState { entries: bodies.into_iter().map(entry).collect(), is_closing }
+    ServicesState { entries: bodies.into_iter().map(entry).collect(), is_closing, ..ServicesState::default() }
 }
 
 fn tokens(old: format1::TokenState, consumers: BTreeSet<Consumer>) -> TokenState {

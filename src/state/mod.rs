@@ -4,6 +4,7 @@
 //! .                            locked by the plugin of the one agent that uses the directory
 //! lock                         locked by the daemon, and holds its PID
 //! daemon.sock, driver.sock     from the plugin to the daemon
+//! endpoints.sock               from a daemon that has stopped to the next, with requests from tasks
 //! control.sock                 from the commands to the daemon
 //! relay/http.sock, grpc.sock   from Nomad and Envoy to the relay
 //! crash.log                    why a daemon panicked

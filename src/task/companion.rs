@@ -23,7 +23,7 @@ use super::start_error::StartError;
 use super::token::{TaskToken, not_started};
 use super::token_spec;
 use crate::credential::Registry;
-use crate::state::{RunKind, TaskDir};
+use crate::state::{Listen, RunKind, TaskDir};
 use crate::supervisor::Exit;
 use crate::task_dir::Gate;
 use crate::time::Moment;
@@ -48,6 +48,16 @@ impl Companion {
         spec: &Spec,
     ) -> Result<Arc<Self>, StartError> {
         let tokens = prestart(host, all, spec).await?;
+        // A socket has to wait for the task's `secrets/`. An address can be refused now.
+        for token in &tokens {
+            let listen = token.spec.endpoint.as_ref().map(|endpoint| &endpoint.listen);
+            if matches!(listen, Some(Listen::Tcp { .. }))
+                && let Err(error) = token.open_endpoint().await
+            {
+                tokens.iter().for_each(|token| begin_grace(token));
+                return Err(error.into());
+            }
+        }
         join_all(tokens.iter().map(|token| token.credential().save())).await;
 
         let served = tokens.iter().map(|token| token.spec.dir.task.clone()).collect();
@@ -119,6 +129,7 @@ impl Companion {
 async fn prestart(host: &Arc<Host>, all: &Registry<TaskToken>, spec: &Spec) -> Result<Vec<Arc<TaskToken>>> {
     let names: BTreeSet<&str> = spec.options.serve.iter().map(|name| &**name).collect();
     let served = Vec::from_iter(names.into_iter().map(|task| sibling(&spec.dir, task)));
+    let options = spec.options.consul.clone().unwrap_or_default();
     let is_first_start = served.iter().any(|dir| !dir.has("secrets"));
     if is_first_start {
         sleep(PRESTART_SHOWS_WITHIN).await;
@@ -135,21 +146,22 @@ async fn prestart(host: &Arc<Host>, all: &Registry<TaskToken>, spec: &Spec) -> R
              hook = \"prestart\" and sidecar = true; a prestart task cannot be served, so run that one on the keeper driver"
         );
         let prepared = match token_of(all, dir) {
-            None => Gate(dir).close(),
-            Some(token) if token.companion() == Some(&spec.dir.task) => Gate(dir).write_template().map(drop),
+            None => Gate(dir).close(options.endpoint),
+            Some(token) if token.companion() == Some(&spec.dir.task) => {
+                Gate(dir).write_template(options.endpoint).map(drop)
+            }
             Some(_) => Ok(()),
         };
         prepared.with_context(|| format!("serve: task {task:?}"))?;
     }
 
-    let options = spec.options.consul.clone().unwrap_or_default();
     let extra_files = token_spec::extra_files(&options);
     let mut tokens = Vec::new();
     for dir in &served {
         let task = &dir.task;
         match token_of(all, dir) {
             None => {
-                let record = token_spec::for_served(host, spec, task, &options);
+                let record = token_spec::for_served(host, spec, task, &options)?;
                 tokens.push(TaskToken::open(host, all, record, extra_files.clone()));
             }
             Some(token) if token.companion() == Some(&spec.dir.task) => {

@@ -14,7 +14,9 @@ use crate::background::Background;
 use crate::config::PluginOptions;
 use crate::consul::Consul;
 use crate::metrics::Counters;
+use crate::proxy::{Endpoints, Forwarder, Upstream};
 use crate::sandbox::{EmptyMountNs, Isolation, Users};
+use crate::sockets::Sockets;
 use crate::state::{self, TASKS, USERS};
 use crate::task_dir::Overwrites;
 use crate::time::{Pacer, Rate};
@@ -28,10 +30,12 @@ pub struct Host {
     pub boot: String,
     pub background: Background,
     pub consul: Arc<Consul>,
+    pub forwarder: Arc<Forwarder>,
     pub counters: Arc<Counters>,
     pub events: Arc<Events>,
     /// The `change_script`s that are running. Replacing the daemon would cut them short.
     pub scripts: TaskTracker,
+    pub(super) endpoints: Arc<Endpoints>,
     pub(super) users: Users,
     pub(super) spawns: Semaphore,
     pub(super) overwrites: Arc<Overwrites>,
@@ -43,15 +47,25 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(options: PluginOptions, state_dir: PathBuf, consul: Consul) -> Result<Arc<Self>> {
+    pub fn new(
+        options: PluginOptions,
+        sockets: Arc<Sockets>,
+        consul: Consul,
+        upstream: Upstream,
+    ) -> Result<Arc<Self>> {
         let (background, overwrites) = (Background::default(), Arc::new(Overwrites::new()?));
         let watching = overwrites.clone();
         background.spawn(async move { watching.run().await });
+        let (state_dir, consul) = (sockets.state_dir().to_owned(), Arc::new(consul));
+        let forwarder =
+            Arc::new(Forwarder { upstream, consul: consul.clone(), background: background.clone() });
         Ok(Arc::new(Self {
+            endpoints: Endpoints::start(forwarder.clone(), sockets, options.endpoint_connections as usize)?,
+            forwarder,
             options,
             boot: state::boot_id()?,
             background,
-            consul: Arc::new(consul),
+            consul,
             counters: Arc::default(),
             events: Arc::default(),
             scripts: TaskTracker::new(),

@@ -4,6 +4,7 @@
 //! of its siblings. Nothing here knows Nomad's wire types.
 
 mod companion;
+mod endpoint;
 mod environment;
 mod events;
 mod exec;

@@ -9,10 +9,10 @@ use super::environment::is_denied;
 use super::exec::Session;
 use super::host::Host;
 use super::supervisor_client::{ANSWER_TIMEOUT, SupervisorClient};
-use crate::credential::{Credential, TokenEvent};
-use crate::delivery::{Notified, Notifier};
+use crate::credential::TokenEvent;
+use crate::delivery::{Delivery, Notified, Notifier};
 use crate::fault::Fault;
-use crate::state::{Change, Script, SupervisorNotice, TaskKind, Token, TokenSpec};
+use crate::state::{Change, Reason, Script, SupervisorNotice, TaskKind, Token, TokenSpec};
 use crate::supervisor::{Exit, KillPolicy, Notice, Reply, Request, Variables};
 use crate::task_dir::{Gate, Rendered};
 use crate::time::Moment;
@@ -20,16 +20,21 @@ use crate::time::Moment;
 pub struct TaskNotifier<'a> {
     pub host: &'a Host,
     pub spec: &'a TokenSpec,
-    pub credential: &'a Credential,
+    pub delivery: &'a Delivery,
     /// Set before a process counts as running.
-    pub supervisor: &'a OnceLock<Arc<SupervisorClient>>,
+    pub process: &'a OnceLock<RunningProcess>,
+}
+
+pub struct RunningProcess {
+    pub supervisor: Arc<SupervisorClient>,
+    pub deregister_delay: Duration,
 }
 
 /// What the task's processes get in their environment with this token.
 pub fn variables(host: &Host, spec: &TokenSpec, token: &Token) -> Variables {
     let TaskKind::Process { variables: names, .. } = &spec.task else { return Variables::new() };
     let allowed = names.iter().filter(|name| !is_denied(name, &host.options.denied_envvars));
-    allowed.map(|name| (name.clone(), token.secret.expose().to_owned())).collect()
+    allowed.map(|name| (name.clone(), spec.shown(token).expose().to_owned())).collect()
 }
 
 /// Turns what happens to a task's credential into task events.
@@ -48,6 +53,11 @@ pub fn report(host: &Host, spec: &TokenSpec, event: TokenEvent) {
 impl Notifier for TaskNotifier<'_> {
     async fn notify(&self, token: &Token, id: &str) -> Result<Notified, Fault> {
         let outcome = match &self.spec.task {
+            _ if self.spec.endpoint.is_some() => Ok(Notified::Yes(None)),
+            _ if self.spec.outlasts_expiry && self.is_for_expiry() => Ok(Notified::Spared),
+            TaskKind::Process { change: Change::Notice(notice @ SupervisorNotice::Restart(_)), .. } => {
+                self.restart(notice, token, id).await
+            }
             TaskKind::Process { change: Change::Notice(notice), .. } => {
                 self.tell_supervisor(notice, token, id).await
             }
@@ -60,8 +70,31 @@ impl Notifier for TaskNotifier<'_> {
 }
 
 impl TaskNotifier<'_> {
+    fn process(&self) -> Result<&RunningProcess> {
+        self.process.get().context("the task has no supervisor")
+    }
+
     fn supervisor(&self) -> Result<&SupervisorClient> {
-        Ok(self.supervisor.get().context("the task has no supervisor")?)
+        Ok(&self.process()?.supervisor)
+    }
+
+    fn is_for_expiry(&self) -> bool {
+        let last_change = self.delivery.credential.state(|tokens| tokens.last_change);
+        matches!(last_change, Some((_, Reason::Expiring | Reason::Expired)))
+    }
+
+    /// The services are out of the catalog meanwhile, so that no caller is sent to a process that is down.
+    async fn restart(&self, notice: &SupervisorNotice, token: &Token, id: &str) -> Result<Notified> {
+        let Delivery { services, credential, .. } = self.delivery;
+        let deregister_delay = self.process()?.deregister_delay;
+        if services.has_any_from_job() {
+            services.withdraw(credential);
+            services.wait_for_deregistrations(credential).await;
+            tokio::time::sleep(deregister_delay).await;
+        }
+        let outcome = self.tell_supervisor(notice, token, id).await;
+        services.advertise(credential);
+        outcome
     }
 
     async fn tell_supervisor(&self, notice: &SupervisorNotice, token: &Token, id: &str) -> Result<Notified> {
@@ -109,7 +142,7 @@ impl TaskNotifier<'_> {
     /// Nomad gives a served task its notice when it renders the template. Until then the task goes on with
     /// the old token, so that must stay valid.
     async fn wait_for_template(&self, token: &Token) -> Result<Notified> {
-        let began = Moment::now();
+        let (began, credential) = (Moment::now(), &self.delivery.credential);
         loop {
             let (dir, secret) = (self.spec.dir.clone(), token.secret.clone());
             match self.host.background.blocking(move || Gate(&dir).rendered(&secret)).await? {
@@ -120,8 +153,8 @@ impl TaskNotifier<'_> {
             }
             let pause =
                 (Moment::now().since(began) / 10).clamp(Duration::from_millis(100), Duration::from_secs(10));
-            let is_superseded = || self.credential.live_token().is_none_or(|live| live.token != *token);
-            if tokio::time::timeout(pause, self.credential.until(is_superseded)).await.is_ok() {
+            let is_superseded = || credential.live_token().is_none_or(|live| live.token != *token);
+            if tokio::time::timeout(pause, credential.until(is_superseded)).await.is_ok() {
                 return Ok(Notified::Superseded);
             }
         }

@@ -12,12 +12,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::exec::Session;
 use super::host::Host;
-use super::notifier::variables;
+use super::notifier::{RunningProcess, variables};
 use super::run::{Phase, Run};
 use super::spec::Spec;
 use super::start_error::StartError;
@@ -28,14 +29,14 @@ use crate::config::{LogCollection, Signal};
 use crate::credential::{Area, Registry};
 use crate::fault::Cause;
 use crate::sandbox::{Cgroup, Meter, Plan, SandboxRequest, Usage, User};
-use crate::state::{Consumer, ProcessRecord, Records, RunKind, STOP_FILE, StopRecord, Token, TokenRecord};
+use crate::state::{
+    IssuedToken, ProcessRecord, Records, RunKind, STOP_FILE, StopRecord, TokenRecord, TokenSpec,
+};
 use crate::supervisor::{self, Exit, KillPolicy, Launch, Logs, Reply, Request};
 use crate::task_dir::{self, Gate, IdentityNames, TOKEN_FILE};
 
 /// How long a transient fault is tried again, before Nomad's restart policy takes over.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
-/// With Consul away the process is stopped all the same, and its services go when Consul is back.
-const DEREGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A signal this soon after a new JWT is taken to be the identity's own `change_mode`.
 const AFTER_RENEWAL: Duration = Duration::from_secs(1);
 
@@ -149,7 +150,7 @@ async fn refuse_empty_proxy_token(host: &Host) -> Result<(), StartError> {
 }
 
 /// Waits until a confirmed token is in all of the task's files.
-async fn first_token(token: &TaskToken) -> Result<Token, StartError> {
+async fn first_token(token: &TaskToken) -> Result<IssuedToken, StartError> {
     let (delivery, credential) = (&token.delivery, token.credential());
     let outcome = credential.until_some(|| {
         if let Some(fault) = credential.fault(Area::Login)
@@ -169,7 +170,23 @@ async fn first_token(token: &TaskToken) -> Result<Token, StartError> {
     };
     let issued = outcome?;
     delivery.notice.start_with(credential, issued.serial);
-    Ok(issued.token)
+    Ok(issued)
+}
+
+/// A restart on a timer is a surprise to a job that has not asked for one.
+fn advice_on_expiry(task: &Spec, spec: &TokenSpec, first: &IssuedToken) -> Option<String> {
+    let has_chosen = task.options.consul.as_ref().is_some_and(|options| options.change_mode.is_some());
+    if has_chosen || spec.endpoint.is_some() || spec.outlasts_expiry || spec.files.proxy {
+        return None;
+    }
+    let period = SignedDuration::from_secs(first.renew_at?.since(first.issued_at).as_secs() as i64);
+    let fix = match task.options.consul {
+        Some(_) => "add this to the consul block in its config:\nendpoint = \"socket\"",
+        None => "add this to its config:\nconsul {\n  endpoint = \"socket\"\n}",
+    };
+    Some(format!(
+        "The Consul token expires, so this task is restarted about every {period:#}. To avoid that, {fix}"
+    ))
 }
 
 // ---- Start
@@ -183,10 +200,15 @@ async fn launch(
 ) -> Result<Arc<Process>, StartError> {
     let (mut accessor, mut token_variables) = (None, None);
     if let Some(token) = &token {
+        token.open_endpoint().await?;
         let first = first_token(token).await?;
-        token_variables = Some(variables(host, &token.spec, &first));
-        accessor = Some(first.accessor);
+        token_variables = Some(variables(host, &token.spec, &first.token));
+        if let Some(advice) = advice_on_expiry(&spec, &token.spec, &first) {
+            host.events.emit(&spec.owner.alloc_id, &spec.dir.task, advice);
+        }
+        accessor = Some(first.token.accessor);
     }
+    let listen = token.as_ref().and_then(|token| Some(&token.spec.endpoint.as_ref()?.listen));
     let record = ProcessRecord {
         token_file: token.as_ref().map(|token| token.name().to_owned()),
         cgroup: plan.cgroup.clone().map(Into::into),
@@ -203,7 +225,7 @@ async fn launch(
     let launch = Launch {
         run_dir: run.dir.clone(),
         argv: [command].into_iter().chain(spec.options.args.clone()).collect(),
-        env: environment::complete(spec.env.clone(), &plan, token_variables, &denied),
+        env: environment::complete(spec.env.clone(), &plan, token_variables, listen, &denied)?,
         accessor,
         logs: Logs {
             alloc_dir: spec.dir.alloc_dir.clone(),
@@ -295,7 +317,8 @@ impl Process {
     fn poststart(self: &Arc<Self>) {
         self.run.set_phase(Phase::Running);
         if let Some(token) = &self.token {
-            let _ = token.supervisor.set(self.supervisor.clone());
+            let (supervisor, deregister_delay) = (self.supervisor.clone(), self.deregister_delay);
+            let _ = token.process.set(RunningProcess { supervisor, deregister_delay });
             token.delivery.task_started();
         }
         // If the plugin died with the last daemon, Nomad would take minutes to repeat an unfinished stop.
@@ -369,8 +392,7 @@ impl Process {
     pub async fn stop(&self, policy: KillPolicy) -> Result<()> {
         self.advise_on_identity();
         if let Some(token) = &self.token {
-            let has_services =
-                !token.delivery.services.state().entries.is_empty() || token.delivery.is_stopping();
+            let has_services = token.delivery.services.has_any_from_job() || token.delivery.is_stopping();
             if has_services && !policy.timeout.is_zero() {
                 self.deregister(token, policy).await;
             }
@@ -385,9 +407,7 @@ impl Process {
         }
         token.keep_spare_jwt().await;
         token.delivery.task_stopping();
-        let credential = token.credential();
-        let _ = timeout(DEREGISTER_TIMEOUT, credential.until(|| !credential.is_attached(Consumer::Services)))
-            .await;
+        token.delivery.services.wait_for_deregistrations(token.credential()).await;
         sleep(self.deregister_delay).await;
     }
 

@@ -12,7 +12,7 @@ use crate::state::{Owner, ServiceEntry, ServicePhase, Token};
 const INTERVAL: Duration = Duration::from_secs(5);
 
 pub async fn watch_services(host: &Host, owner: &Owner, delivery: &Delivery) -> Infallible {
-    if delivery.services.state().entries.is_empty() {
+    if !delivery.services.has_any_from_job() {
         return std::future::pending().await;
     }
     let mut reported = BTreeSet::new();
@@ -28,7 +28,9 @@ pub async fn watch_services(host: &Host, owner: &Owner, delivery: &Delivery) -> 
         let Some(issued) = delivery.credential.live_token() else { continue };
         let mut services = delivery.services.state().entries;
         services.retain(|entry| {
-            entry.phase == ServicePhase::Wanted && entry.registered_with == Some(issued.serial)
+            entry.registration.is_from_job()
+                && entry.phase == ServicePhase::Wanted
+                && entry.registered_with == Some(issued.serial)
         });
         if services.is_empty() {
             continue;

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,16 +12,17 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::warn;
 
+use super::endpoint;
 use super::host::Host;
-use super::notifier::{self, TaskNotifier};
+use super::notifier::{self, RunningProcess, TaskNotifier};
 use super::service_watch::watch_services;
-use super::supervisor_client::SupervisorClient;
 use crate::credential::{ConsulIssuer, Credential, JwtSource, RecordFile, Registry, Store, keep_saved};
-use crate::delivery::{Delivery, FileWriter, run_gate};
+use crate::delivery::{Delivery, FileWriter, Services, run_gate};
 use crate::fault::Fault;
+use crate::proxy::{EndpointTask, Registrant};
 use crate::secret::Secret;
 use crate::state::{
-    Consumer, ExtraFile, FILES, Records, Scope, TOKENS, TaskKind, Token, TokenRecord, TokenSpec,
+    Consumer, ExtraFile, FILES, Owner, Records, Scope, TOKENS, TaskKind, Token, TokenRecord, TokenSpec,
 };
 use crate::task_dir::{Gate, IdentityNames, TokenFiles, give_back_si_token};
 use crate::time::{Clock, Moment};
@@ -34,7 +35,9 @@ pub struct TaskToken {
     pub spec: Arc<TokenSpec>,
     pub identity: IdentityNames,
     pub delivery: Delivery,
-    pub supervisor: OnceLock<Arc<SupervisorClient>>,
+    pub process: OnceLock<RunningProcess>,
+    /// For the endpoint, which holds on to its task.
+    this: Weak<Self>,
     host: Arc<Host>,
     file: RecordFile<TokenRecord>,
     extra_files: Arc<[ExtraFile]>,
@@ -79,6 +82,8 @@ impl TaskToken {
         if has_rebooted {
             token.delivery.task_ended();
         }
+        // This claims the last daemon's socket. A failure is reported, and tried again, with the task's files.
+        let _ = endpoint::open(host, &token.spec, &token.delivery, token.clone());
     }
 
     fn spawn(
@@ -96,7 +101,7 @@ impl TaskToken {
             let (host, spec) = (host.clone(), spec.clone());
             move |event| notifier::report(&host, &spec, event)
         };
-        let token = Arc::new(Self {
+        let token = Arc::new_cyclic(|this| Self {
             identity: IdentityNames(spec.identity.clone()),
             delivery: Delivery::new(
                 delivery,
@@ -107,7 +112,8 @@ impl TaskToken {
                 listener,
             ),
             spec,
-            supervisor: OnceLock::new(),
+            process: OnceLock::new(),
+            this: this.clone(),
             host: host.clone(),
             file: RecordFile::new(host.state_dir.join(TOKENS), name.clone(), saved, host.background.clone()),
             has_stored_extra_files: AtomicBool::new(extra_files.is_empty()),
@@ -118,6 +124,9 @@ impl TaskToken {
             has_secrets_on_disk: AtomicBool::new(false),
             has_released_files: Arc::default(),
         });
+        if token.spec.endpoint.is_some() {
+            host.endpoints.add_registrant(token.this.clone());
+        }
         all.keep(&host.background, name, token.clone(), token.clone().run());
         token
     }
@@ -163,6 +172,20 @@ impl TaskToken {
         self.credential().changed();
     }
 
+    pub async fn open_endpoint(&self) -> Result<()> {
+        let Some(token) = self.this.upgrade().filter(|_| self.spec.endpoint.is_some()) else { return Ok(()) };
+        let open = move || {
+            // The socket is one of the task's files, which the next run may have by now.
+            let has_released_files = token.has_released_files.lock();
+            if *has_released_files {
+                Ok(())
+            } else {
+                endpoint::open(&token.host, &token.spec, &token.delivery, token.clone())
+            }
+        };
+        self.host.background.blocking(open).await
+    }
+
     /// Deregistering may take a login after Nomad has removed `secrets/`, so this keeps the latest JWT.
     pub async fn keep_spare_jwt(&self) {
         if self.credential().is_attached(Consumer::Services) {
@@ -187,9 +210,12 @@ impl TaskToken {
     }
 
     async fn run(self: Arc<Self>) {
+        let deliver = async {
+            tokio::join!(endpoint::close_when_ended(&self.host, &self.spec, &self.delivery), self.deliver())
+        };
         tokio::select! {
             biased;
-            () = self.deliver() => {}
+            _ = deliver => {}
             never = keep_saved(self.credential(), &*self) => match never {},
             never = self.close_after_grace() => match never {},
         }
@@ -218,7 +244,7 @@ impl TaskToken {
             scope: Scope::default(),
             jwt: self.jwt_source(),
         };
-        let notifier = TaskNotifier { host, spec, credential, supervisor: &self.supervisor };
+        let notifier = TaskNotifier { host, spec, delivery: &self.delivery, process: &self.process };
         let gate = run_gate(credential, &self.delivery.files, Gate(&spec.dir));
         tokio::select! {
             // The watch is in place before the first write, so no overwrite falls between them.
@@ -343,8 +369,9 @@ pub fn secrets_on_disk_advice() -> &'static str {
 
 impl FileWriter for TaskToken {
     async fn write(&self, token: &Token) -> Result<(), Fault> {
+        self.open_endpoint().await.map_err(Fault::of_node)?;
         let (spec, identity, extra) = (self.spec.clone(), self.identity.clone(), self.extra_files.clone());
-        let (secret, has_released_files) = (token.secret.clone(), self.has_released_files.clone());
+        let (secret, has_released_files) = (spec.shown(token).clone(), self.has_released_files.clone());
         let write = move || {
             let has_released_files = has_released_files.lock();
             let files = TokenFiles { task: &spec.dir, identity: &identity, spec: spec.files, extra: &extra };
@@ -374,5 +401,25 @@ impl Store for TaskToken {
             spare_jwt: self.spare_jwt.lock().clone(),
         };
         self.file.save(record).await
+    }
+}
+
+impl Registrant for TaskToken {
+    fn owner(&self) -> &Owner {
+        &self.spec.owner
+    }
+
+    fn credential(&self) -> &Credential {
+        &self.delivery.credential
+    }
+
+    fn services(&self) -> &Services {
+        &self.delivery.services
+    }
+}
+
+impl EndpointTask for TaskToken {
+    fn is_leaving(&self) -> bool {
+        self.close_at().is_some()
     }
 }

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::environment::is_denied;
 use super::host::Host;
 use super::services::services;
 use super::spec::{Spec, run_key};
-use crate::config::{ChangeMode, ScriptOptions, TokenOptions};
+use crate::config::{ChangeMode, Endpoint, ScriptOptions, TokenOptions};
+use crate::proxy::new_key;
 use crate::sandbox::User;
 use crate::state::{
-    Change, DeliveryState, ExtraFile, FilesSpec, Owner, Readers, Registration, Script, SupervisorNotice,
-    TaskDir, TaskKind, TokenRecord, TokenSpec,
+    Change, DeliveryState, EndpointSpec, ExtraFile, FilesSpec, Listen, Owner, Readers, Registration, Script,
+    SupervisorNotice, TaskDir, TaskKind, TokenRecord, TokenSpec,
 };
 use crate::supervisor::KillPolicy;
 use crate::task_dir::{IdentityNames, SI_TOKEN, TOKEN_VARIABLES};
@@ -34,16 +35,42 @@ pub fn for_process(
     let kind = TaskKind::Process { run: run_key(&task.id), change: change(options, is_proxy), variables };
     let mut spec = spec(task, &task.dir.task, options, Readers::User { uid: user.uid, gid: user.gid }, kind);
     spec.splay = options.splay();
+    spec.endpoint = endpoint(host, task, options)?;
+    spec.outlasts_expiry = options.change_mode.is_none() && !is_proxy && is_batch(task);
+    ensure!(
+        spec.endpoint.is_none() || !is_proxy,
+        "Envoy reaches Consul over gRPC, which an endpoint does not carry: remove endpoint"
+    );
     spec.files.proxy = is_proxy;
     spec.files.connect = is_proxy || options.connect || task.dir.has(SI_TOKEN);
     Ok(record(host, spec, services(task, &options.service)?))
 }
 
-pub fn for_served(host: &Host, companion: &Spec, task: &str, options: &TokenOptions) -> TokenRecord {
+pub fn for_served(host: &Host, companion: &Spec, task: &str, options: &TokenOptions) -> Result<TokenRecord> {
     let readers =
         Readers::OfJwt { uid: options.uid, gid: options.gid, mode: options.perms.map(|perms| perms.0) };
     let kind = TaskKind::Served { companion: companion.dir.task.clone() };
-    record(host, spec(companion, task, options, readers, kind), Vec::new())
+    let mut spec = spec(companion, task, options, readers, kind);
+    spec.endpoint = endpoint(host, companion, options)?;
+    Ok(record(host, spec, Vec::new()))
+}
+
+/// Nomad does not tell a driver a job's type. But only a dispatched or periodic job has a parent.
+fn is_batch(task: &Spec) -> bool {
+    task.env.get("NOMAD_JOB_PARENT_ID").is_some_and(|parent| !parent.is_empty())
+}
+
+fn endpoint(host: &Host, task: &Spec, options: &TokenOptions) -> Result<Option<EndpointSpec>> {
+    let listen = match options.endpoint {
+        None => return Ok(None),
+        Some(Endpoint::Socket) => Listen::Socket { id: format!("{:016x}", fastrand::u64(..)) },
+        Some(Endpoint::Tcp(address)) => Listen::Tcp { address, network: task.network.clone() },
+    };
+    ensure!(
+        host.options.allow_endpoint,
+        "this node's plugin has allow_endpoint = false: remove endpoint from the consul block in the task's config"
+    );
+    Ok(Some(EndpointSpec { key: new_key()?, listen }))
 }
 
 pub fn extra_files(options: &TokenOptions) -> Arc<[ExtraFile]> {
@@ -55,7 +82,7 @@ pub fn extra_files(options: &TokenOptions) -> Arc<[ExtraFile]> {
 
 fn change(options: &TokenOptions, is_proxy: bool) -> Change {
     // Envoy reads its token once, so only a restart reaches it.
-    let mode = if is_proxy { ChangeMode::Restart } else { options.change_mode };
+    let mode = if is_proxy { ChangeMode::Restart } else { options.change_mode() };
     match (mode, options.change_signal, options.change_script.clone()) {
         (ChangeMode::Restart, _, _) => {
             let policy = KillPolicy { signal: options.kill_signal, timeout: options.kill_timeout };
@@ -79,14 +106,16 @@ fn spec(from: &Spec, task: &str, options: &TokenOptions, readers: Readers, kind:
         splay: Duration::ZERO,
         logout_delay: options.logout_delay,
         task: kind,
+        endpoint: None,
+        outlasts_expiry: false,
     }
 }
 
 fn record(host: &Host, spec: TokenSpec, services: Vec<Registration>) -> TokenRecord {
     TokenRecord {
         boot: host.boot.clone(),
+        delivery: DeliveryState::new(services, spec.endpoint.is_some()),
         spec: Arc::new(spec),
-        delivery: DeliveryState::new(services),
         close_at: None,
         spare_jwt: None,
     }

@@ -29,13 +29,7 @@ impl TokenFiles<'_> {
     /// One file that cannot be written does not keep the token from the others.
     pub fn write(&self, token: &Secret) -> Result<()> {
         let (dir, token) = (self.task.open()?, token.expose());
-        let ownership = match self.spec.readers {
-            Readers::User { uid, gid } => Ownership { uid, gid, mode: 0o600 },
-            Readers::OfJwt { uid, gid, mode } => {
-                let (_, _, jwt_file) = self.identity.file(self.task)?;
-                narrow(Ownership::of(&jwt_file), uid, gid, mode)?
-            }
-        };
+        let ownership = token_ownership(self.task, self.identity, self.spec.readers)?;
         let put = |path: &Path, content: &str| put(&dir, path, content.as_bytes(), ownership);
 
         let mut results = vec![put(TOKEN_FILE.as_ref(), token)];
@@ -55,6 +49,16 @@ impl TokenFiles<'_> {
             results.push(envoy::put_token(&dir, token, ownership));
         }
         results.into_iter().collect()
+    }
+}
+
+pub fn token_ownership(task: &TaskDir, identity: &IdentityNames, readers: Readers) -> Result<Ownership> {
+    match readers {
+        Readers::User { uid, gid } => Ok(Ownership { uid, gid, mode: 0o600 }),
+        Readers::OfJwt { uid, gid, mode } => {
+            let (_, _, jwt_file) = identity.file(task)?;
+            narrow(Ownership::of(&jwt_file), uid, gid, mode)
+        }
     }
 }
 

@@ -13,6 +13,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags, mkfifoat, symlinkat};
 
+use super::location::ENDPOINT_SOCKET;
+use crate::config::Endpoint;
 use crate::dir::{Dir, Ownership};
 use crate::secret::Secret;
 use crate::state::TaskDir;
@@ -51,8 +53,8 @@ impl Gate<'_> {
         self.0.has("secrets") && !self.is_up()
     }
 
-    pub fn close(&self) -> Result<()> {
-        let dir = self.write_template()?;
+    pub fn close(&self, endpoint: Option<Endpoint>) -> Result<()> {
+        let dir = self.write_template(endpoint)?;
         // If it is there already, Nomad may be waiting on it.
         if !dir.has(FIFO) {
             mkfifoat(&dir, FIFO, Mode::RUSR | Mode::WUSR)?;
@@ -83,10 +85,19 @@ impl Gate<'_> {
         }
     }
 
-    pub fn write_template(&self) -> Result<Dir> {
+    pub fn write_template(&self, endpoint: Option<Endpoint>) -> Result<Dir> {
         let [gate, token] =
             [GATE, TOKEN_FILE].map(|file| go_string(self.0.path().join(file).as_os_str().as_bytes()));
-        let variables = "CONSUL_HTTP_TOKEN={{ $token }}\nCONSUL_TOKEN={{ $token }}\n";
+        let mut variables = String::from("CONSUL_HTTP_TOKEN={{ $token }}\nCONSUL_TOKEN={{ $token }}\n");
+        if let Some(endpoint) = endpoint {
+            let address = match endpoint {
+                Endpoint::Tcp(address) => format!("http://{address}"),
+                Endpoint::Socket => format!(
+                    r#"{{{{ print "unix://" (env "NOMAD_SECRETS_DIR") "/{ENDPOINT_SOCKET}" | toJSON }}}}"#
+                ),
+            };
+            variables += &format!("CONSUL_HTTP_ADDR={address}\nCONSUL_HTTP_SSL=false\n");
+        }
         let failure =
             failure("keeper: the companion stopped before this task had a token. Its events say why");
         // Nomad evaluates a template before its files have been read, so the last branch cannot raise an

@@ -9,6 +9,8 @@ use crate::dir::{Dir, Ownership};
 use crate::state::TaskDir;
 use crate::sys::path_of;
 
+/// In `secrets/`.
+pub const ENDPOINT_SOCKET: &str = "consul.sock";
 /// We are not told the job's `resources.secrets`, so this is above any usual one. Only what is written takes memory.
 const SECRETS_SIZE: &str = "64m";
 /// Nomad takes `secrets/` for mounted if it has this file.

@@ -149,7 +149,7 @@ impl History {
         let listener =
             move |event| _ = is_abandoned.fetch_or(matches!(event, TokenEvent::Abandoned { .. }), Relaxed);
         let is_first_daemon = !world.facts().may_repeat_notice;
-        let state = stored.unwrap_or_else(|| DeliveryState::new(services));
+        let state = stored.unwrap_or_else(|| DeliveryState::new(services, false));
         let seed = world.below(u32::MAX).into();
         let delivery = Delivery::new(state, self.splay, world.logout_delay, world.clock, seed, listener);
         // A later daemon learns from the supervisor how far the task has come. A start that was cut short is over.

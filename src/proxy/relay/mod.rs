@@ -15,3 +15,4 @@ mod xds;
 pub use login_request::UNNAMED_NODE;
 pub use logins::Logins;
 pub use routes::Relay;
+pub(super) use token_key::PATH as TOKEN_KEY_PATH;
