@@ -93,6 +93,11 @@ impl Cluster {
         let status = clients.plugin.as_ref().ok();
         let relay = status.and_then(|status| status.relay.as_ref());
         let uses_relay = relay.is_some_and(|socket| agent.reaches_consul_at(socket));
+        // Only the servers' config has the identities, and without them the relay would have no work.
+        if uses_relay {
+            tasks.has_implicit_identity = true;
+            services.has_implicit_identity = true;
+        }
         Self {
             uses_relay,
             relay_has_primary: uses_relay && status.is_some_and(|status| status.consul.primary.is_some()),
