@@ -18,6 +18,7 @@ mod mesh;
 mod operations;
 mod reach;
 mod recovery;
+mod relay;
 mod sandbox;
 mod services;
 mod soak;
