@@ -9,12 +9,14 @@ e2e!(the_demo_runs_and_cleans_up);
 fn the_demo_runs_and_cleans_up(_: Setup) {
     for flags in [&[][..], &["--docker"]] {
         let shown = run(Command::new(project("scripts/demo")).args(flags));
-        assert_eq!(
-            (shown.matches("\nrereading /secrets/").count(), shown.matches("ago, revoked").count()),
-            (1, 1),
-            "{shown}"
-        );
-        assert_says(&shown, "Consul holds no token of keeper's");
+        let (tasks, relay) = shown.split_once("relay.nomad.hcl").unwrap();
+        let count = |story: &str, fragments: [&str; 2]| fragments.map(|text| story.matches(text).count());
+        assert_eq!(count(tasks, ["\nrereading /secrets/", "ago, revoked"]), [1, 1], "{shown}");
+        assert_eq!(count(relay, ["\ngreeting: goodbye", "ago, revoked"]), [1, 2], "{shown}");
+        assert_says(relay, "is critical. Restarts of its task: 0.");
+        for story in [tasks, relay] {
+            assert_says(story, "Consul holds no token of keeper's");
+        }
         assert_eq!(shell("ls -d /run/keeper.* 2>/dev/null || true"), "");
         assert_eq!(processes(|line| line.contains("/run/keeper.") || line.contains("supervise")), [0; 0]);
     }
@@ -38,9 +40,10 @@ fn examples(first_word: &str) -> Vec<String> {
         }
     }
     let kind = |hcl: &str| {
-        ["job", "group", "task", "plugin"]
-            .into_iter()
-            .find(|word| format!("\n{hcl}").contains(&format!("\n{word} \"")))
+        let has_block = |start: &str| format!("\n{hcl}").contains(&format!("\n{start}"));
+        let labelled =
+            ["job", "group", "task", "plugin"].into_iter().find(|word| has_block(&format!("{word} \"")));
+        labelled.or(has_block("consul {\n").then_some("consul"))
     };
     all.into_iter()
         .filter(|hcl| kind(hcl).unwrap_or_else(|| panic!("not checked:\n{hcl}")) == first_word)
@@ -55,10 +58,14 @@ fn every_example_is_valid(setup: Setup) {
         printf '#!/bin/sh\\nexec sleep 999\\n' | tee web > envoy && chmod 755 web envoy",
     );
     let cluster = setup
-        .plugin("unveil_paths = [\"rx:/run/bin\"]")
+        .file("relay", "")
+        .plugin("relay = true\nunveil_paths = [\"rx:/run/bin\"]")
         .file("nomad.env", &format!("PATH=/run/bin:{}", std::env::var("PATH").unwrap()))
         .start_with_docker();
     cluster.consul.bind("nomad-workloads", "${value.nomad_job_id}", "");
+    let keys = cluster.consul.policy("keys", "key_prefix \"\" { policy = \"read\" }");
+    cluster.consul.role("tasks", &keys);
+    cluster.consul.bind_tasks_role("nomad-workloads");
     let in_group = |tasks| format!("group \"g\" {{\nnetwork {{\nport \"http\" {{}}\n}}\n{tasks}}}\n");
     let groups = examples("group").into_iter().chain(examples("task").into_iter().map(in_group));
     let jobs = Vec::from_iter(
@@ -86,7 +93,20 @@ fn every_example_is_valid(setup: Setup) {
         }
         cluster.stop_job(&id);
     }
+    for block in examples("consul") {
+        fs::write("/run/agent.hcl", block).unwrap();
+        run(cluster.cli("nomad").args([
+            "config",
+            "validate",
+            &cluster.path("nomad-server.d"),
+            "/run/agent.hcl",
+        ]));
+    }
+    // A stanza that wants the relay says so itself.
+    cluster.await_clean();
+    shell("rm /run/c/relay /run/c/nomad.d/relay.hcl");
     for stanza in examples("plugin") {
+        let stanza = stanza.replace("/var/lib/nomad-driver-keeper", "/run/c/keeper");
         cluster.stop("nomad", "INT");
         cluster.setup().file(
             "nomad.d/keeper.hcl",
