@@ -24,7 +24,7 @@ impl Pair {
     #[track_caller]
     fn agree(&self, status: u16, request: impl Fn(&Caller) -> RequestBuilder) -> Answer {
         let [relayed, direct] =
-            [&self.relayed, &self.direct].map(|caller| timeless(Answer::to(request(caller))));
+            [&self.relayed, &self.direct].map(|caller| comparable(Answer::to(request(caller))));
         assert_eq!(relayed, direct);
         assert_eq!(relayed.status, status, "{relayed:?}");
         relayed
@@ -36,8 +36,9 @@ impl Pair {
     }
 }
 
-/// Without the values that change with the time of a request.
-fn timeless(mut answer: Answer) -> Answer {
+/// Without the values that change with the time of a request, and the header that is only for the next hop.
+fn comparable(mut answer: Answer) -> Answer {
+    answer.headers.remove("connection");
     for name in ["date", "age"] {
         if let Some(values) = answer.headers.get_mut(name) {
             values.fill(String::new());
@@ -133,7 +134,7 @@ fn blocking_reads(pair: &Pair, cluster: &Cluster) {
     let greeting = fastrand::u64(..).to_string();
     std::thread::scope(|scope| {
         let parked = [&pair.relayed, &pair.direct]
-            .map(|caller| scope.spawn(|| timeless(caller.get(&format!("{path}&raw")))));
+            .map(|caller| scope.spawn(|| comparable(caller.get(&format!("{path}&raw")))));
         // A later query has run out, so these two have been waiting.
         pair.relayed.get(&format!("{path}&wait=500ms"));
         cluster.consul.set_greeting(&greeting);
