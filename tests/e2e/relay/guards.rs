@@ -32,6 +32,20 @@ fn register(caller: &Caller, service: Json) -> Answer {
     caller.send("PUT", "agent/service/register", service)
 }
 
+/// Nomad logs out only what it logged in for, so the logins that a task made in its name are left to `sweep`.
+#[track_caller]
+fn stop_and_sweep(cluster: &Cluster, jobs: &[&str]) {
+    for job in jobs {
+        cluster.stop_job(job);
+    }
+    until_eq(|| cluster.consul.get("agent/services"), json!({}));
+    until(|| {
+        cluster.keeper(&["sweep", "--min-age=0s", "--yes"]);
+        cluster.status()["tokens"] == json!([])
+    });
+    cluster.await_no_trace();
+}
+
 #[track_caller]
 fn assert_limited(answer: &Answer, limit: &str) {
     assert_eq!(answer.status, 429, "{answer:?}");
@@ -48,8 +62,7 @@ fn a_caller_gets_and_changes_only_what_is_its_own(setup: Setup) {
     anothers_services_are_out_of_reach(&cluster, &caller, &their_caller);
     anothers_tokens_are_out_of_reach(&ours, &caller, &theirs);
     an_alias_works_only_at_the_relay_and_until_its_logout(&ours);
-    cluster.stop_job("theirs");
-    cluster.await_no_trace();
+    stop_and_sweep(&cluster, &["theirs"]);
 }
 
 fn no_other_user_opens_the_sockets() {
@@ -149,10 +162,7 @@ fn an_allocation_makes_the_relay_keep_only_so_much(setup: Setup) {
     // The limits are those of one allocation.
     let (_, caller) = launch_native(&cluster, "large", 0);
     definitions_are_limited(&caller);
-    for job in ["many", "large"] {
-        cluster.stop_job(job);
-    }
-    cluster.await_no_trace();
+    stop_and_sweep(&cluster, &["many", "large"]);
 }
 
 fn aliases_are_limited(alloc: &Alloc, caller: &Caller) {
