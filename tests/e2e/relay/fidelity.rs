@@ -199,7 +199,9 @@ fn the_log_streams(root: &Pair, cluster: &Cluster) {
     cluster.consul.get("catalog/service/a-mark-in-the-log");
     let [relayed, direct] = replies.map(|reply| {
         let mut lines = BufReader::new(reply).lines().map(Result::unwrap);
-        lines.find(|line| line.contains("a-mark-in-the-log")).unwrap()
+        let line = lines.find(|line| line.contains("a-mark-in-the-log")).unwrap();
+        // Consul stamps the time for each listener.
+        line.split_once(' ').unwrap().1.to_owned()
     });
     assert_eq!(relayed, direct);
 }

@@ -155,7 +155,7 @@ fn an_alias_works_only_at_the_relay_and_until_its_logout(alloc: &Alloc) {
 e2e_spread!(an_allocation_makes_the_relay_keep_only_so_much, v1_9_7, v1_7_7, v1_11_3);
 fn an_allocation_makes_the_relay_keep_only_so_much(setup: Setup) {
     let cluster = setup.relay("").start_relayed();
-    let (many, caller) = launch_native(&cluster, "many", 255);
+    let (many, caller) = launch_native(&cluster, "many", 128);
     aliases_are_limited(&many, &caller);
     logins_are_limited(&many, &caller);
     services_and_checks_are_limited(&caller);
@@ -175,13 +175,17 @@ fn aliases_are_limited(alloc: &Alloc, caller: &Caller) {
 }
 
 fn logins_are_limited(alloc: &Alloc, caller: &Caller) {
-    // Nomad has logged in for the task and the service, and the first JWT has been used.
-    for number in 1..254 {
-        caller.log_in(&jwt(alloc, number)).json();
+    // A task's `secrets/` has no room for 256 JWTs, but each is a login of its own at each method.
+    alloc.cluster.auth_method("second", json!({}));
+    // With Nomad's two, for the task and the service, these make 256.
+    for number in 0..127 {
+        for method in ["nomad-workloads", "second"] {
+            caller.log_in_at(method, &jwt(alloc, number)).json();
+        }
     }
-    let tokens = alloc.cluster.consul.login_tokens().len();
-    assert_limited(&caller.log_in(&jwt(alloc, 254)), "256");
-    until_eq(|| alloc.cluster.consul.login_tokens().len(), tokens);
+    assert_limited(&caller.log_in(&jwt(alloc, 127)), "256");
+    // One of the logins has 32 aliases.
+    until_eq(|| alloc.cluster.consul.login_tokens().len(), 256 + 31);
     assert_eq!(items(&alloc.cluster.status()["tokens"]).count(), 256);
 }
 
