@@ -59,6 +59,8 @@ fn every_example_is_valid(setup: Setup) {
     );
     let cluster = setup
         .file("relay", "")
+        // At trace level Nomad logs the value of each key that a template reads, `_keeper/token` too.
+        .file("nomad.d/trace.hcl", "log_level = \"debug\"")
         .plugin("relay = true\nunveil_paths = [\"rx:/run/bin\"]")
         .file("nomad.env", &format!("PATH=/run/bin:{}", std::env::var("PATH").unwrap()))
         .start_with_docker();
