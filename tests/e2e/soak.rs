@@ -42,8 +42,15 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
         let chosen = random.usize(..relayed.len());
         let owner = if random.bool() { "t".into() } else { format!("service:relayed{chosen}") };
         cluster.consul.revoke(&relayed[chosen].live_token(&owner));
+        let leaving = format!("visitor{}", rounds - 1);
+        // Nomad never repeats a logout either, and only `sweep` ends the tokens of one that was lost.
+        let await_logout = || {
+            watch(
+                || cluster.status(),
+                |status| !status.is_null() && items(&status["tokens"]).all(|token| token["job"] != leaving),
+            )
+        };
         if rounds > 1 {
-            let leaving = format!("visitor{}", rounds - 1);
             cluster.consul.revoke(&relayed_passers[rounds - 2].live_token(&format!("service:{leaving}")));
             cluster.stop_job(&leaving);
         }
@@ -63,7 +70,10 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
                 until(|| steady.iter().all(|alloc| alloc.runs_commands("t")));
                 cluster.kill_plugin();
             }
-            5 => cluster.kill_daemon(),
+            5 => {
+                await_logout();
+                cluster.kill_daemon();
+            }
             2 => {
                 let daemon = cluster.freeze_daemon();
                 cluster.stop("consul", "KILL");
@@ -71,6 +81,7 @@ fn nothing_is_lost_misreported_or_leaked(setup: Setup) {
                 cluster.start("consul");
             }
             fault => {
+                await_logout();
                 cluster.stop("nomad", if fault == 3 { "INT" } else { "KILL" });
                 cluster.start("nomad");
             }
