@@ -14,6 +14,19 @@ groups:
         annotations:
           summary: "The token of {{ $labels.nomad_job }}/{{ $labels.task }} expires within 10 minutes and has not been replaced."
 
+      # Once its JWT has ended, the relay cannot replace a token. The threshold is 30 days.
+      - alert: KeeperJwtAboutToExpire
+        expr: keeper_jwt_expires_in_seconds < 2592000
+        for: 10m
+        annotations:
+          summary: "The JWT of {{ $labels.nomad_job }}/{{ $labels.task }} ends within 30 days. Give its identity a long ttl, and replace the allocation."
+
+      - alert: KeeperStateDirFaulty
+        expr: keeper_state_dir_ok == 0
+        for: 2m
+        annotations:
+          summary: "state_dir on {{ $labels.instance }} is full, read-only or was deleted. Run `nomad-driver-keeper status` there."
+
       - alert: KeeperConsulUnreachable
         expr: keeper_consul_reachable == 0
         for: 2m
