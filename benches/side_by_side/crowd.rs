@@ -7,11 +7,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::measure::*;
 use crate::support::*;
-use crate::{DRIVER_LOGS, clear, configure};
+use crate::{DRIVER_LOGS, HTTPS, clear, configure};
 
 const REQUESTS: &str = "keeper_consul_requests_total";
-const HTTPS: &str = "consul {\naddress = \"127.0.0.1:8501\"\nca_file = \"/run/tls/ca.pem\"\n\
-    cert_file = \"/run/tls/cert.pem\"\nkey_file = \"/run/tls/key.pem\"\n}";
 /// Long enough for the plugin to earn back the requests that one revocation costs.
 const QUIET: Duration = Duration::from_secs(120);
 
@@ -68,8 +66,7 @@ fn load(cluster: &Cluster) -> String {
 }
 
 fn connections(cluster: &Cluster) -> usize {
-    let sockets = shell("ss -Htnp state established '( dport = :8500 or dport = :8501 )'");
-    sockets.matches(&format!("pid={},", cluster.daemon_pid())).count()
+    connections_to_consul(cluster.daemon_pid())
 }
 
 pub fn fifty(cluster: &Cluster) {

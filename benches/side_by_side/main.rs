@@ -6,6 +6,7 @@ mod support;
 
 mod crowd;
 mod measure;
+mod proxies;
 mod rivals;
 
 use support::*;
@@ -32,16 +33,19 @@ fn clear(cluster: &Cluster) {
 }
 
 const DRIVER_LOGS: &str = "log_collection = \"driver\"";
+const HTTPS: &str = "consul {\naddress = \"127.0.0.1:8501\"\nca_file = \"/run/tls/ca.pem\"\n\
+    cert_file = \"/run/tls/cert.pem\"\nkey_file = \"/run/tls/key.pem\"\n}";
 const STATISTICS: &str = "telemetry { publish_allocation_metrics = true }";
 
 type Part = (&'static str, fn(&Cluster));
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     ("memory", rivals::memory),
     ("start", rivals::start),
     ("logs", rivals::logs),
     ("exec", rivals::exec),
     ("stats", rivals::stats),
+    ("proxy", proxies::all),
     ("revoke", crowd::fifty),
     ("crowd", crowd::five_hundred),
     ("churn", crowd::short_lives),
@@ -53,9 +57,9 @@ fn main() {
     assert!(wanted.iter().all(|part| names.contains(&&**part)), "the parts are {names:?}");
     shell("mkdir /run/c && mount --bind \"${KEEPER_BENCH_DIR:?run scripts/bench}\" /run/c");
     // Nomad keeps a connection open for each of its own logins, and would lock itself out.
-    let setup = Setup::new().file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 2000 }");
+    let setup = Setup::new().file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 8000 }");
     let cluster = setup.file("nomad.d/trace.hcl", "").with_tls().start();
-    println!("| Measure | raw_exec | keeper | Times better |\n|---|---|---|---|");
+    println!("| Measure | raw_exec, or the rival named | keeper | Times better |\n|---|---|---|---|");
     for (name, part) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|part| part == name) {
             part(&cluster);

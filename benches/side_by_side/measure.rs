@@ -71,13 +71,21 @@ pub fn supervisors() -> Vec<u32> {
     processes(|line| line.starts_with("nomad-driver-keeper supervise"))
 }
 
+pub fn cpu_time(pids: &[u32]) -> Duration {
+    let clock = |pid: &u32| clock_getcpuclockid(Pid::from_raw(pid.cast_signed())).unwrap();
+    pids.iter().map(|pid| Duration::from(clock(pid).now().unwrap())).sum()
+}
+
+pub fn connections_to_consul(pid: u32) -> usize {
+    let sockets = shell("ss -Htnp state established '( dport = :8500 or dport = :8501 )'");
+    sockets.matches(&format!("pid={pid},")).count()
+}
+
 /// The share of one core, in percent, that the processes use over `span`.
 pub fn cpu(pids: &[u32], span: Duration) -> f64 {
-    let clock = |pid: &u32| clock_getcpuclockid(Pid::from_raw(pid.cast_signed())).unwrap();
-    let spent = || pids.iter().map(|pid| Duration::from(clock(pid).now().unwrap())).sum::<Duration>();
-    let before = spent();
+    let before = cpu_time(pids);
     std::thread::sleep(span);
-    (spent() - before).div_duration_f64(span) * 100.0
+    (cpu_time(pids) - before).div_duration_f64(span) * 100.0
 }
 
 pub fn metric(name: &str) -> Option<f64> {
