@@ -50,7 +50,7 @@ options! {
         allow_endpoint: bool = true,
         /// Where Consul is reached without HTTPS: the connections to it that all endpoints share. With the
         /// 64 that we use ourselves, keep it below the Consul agent's `http_max_conns_per_client`.
-        endpoint_connections: u32 = 120,
+        endpoint_connections: u32 = 96,
         /// How Consul is reached.
         consul: ConsulOptions,
     }

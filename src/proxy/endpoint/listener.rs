@@ -1,5 +1,6 @@
 //! One endpoint's socket, and the limits on its connections.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioTimer;
-use rustix::net::{AddressFamily, sockopt};
+use rustix::net::{AddressFamily, SendFlags, send, sockopt};
 use tokio::io::AsyncWriteExt;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpStream, UnixStream};
@@ -22,7 +23,7 @@ use crate::proxy::connector::Socket;
 use crate::sockets;
 
 const MOST_CONNECTIONS: usize = 1024;
-/// Connections that are being told of that limit. Further ones are closed with no word.
+/// Connections past that limit that are closed gently. Further ones are closed at once, after the same reply.
 const MOST_REFUSALS: usize = 256;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const LARGEST_HEADER: usize = 32 * 1024;
@@ -57,31 +58,32 @@ impl Listener {
     }
 
     pub async fn accept(self: Arc<Self>, listening: Arc<AsyncFd<OwnedFd>>) {
-        let is_unix = sockopt::socket_domain(listening.get_ref()) == Ok(AddressFamily::UNIX);
         while let Some(socket) =
             self.closed.run_until_cancelled(sockets::accept_on(&listening, &self.name)).await
         {
-            let _ = if is_unix {
-                UnixStream::from_std(socket.into()).map(|stream| self.admit(stream))
-            } else {
-                TcpStream::from_std(socket.into()).map(|stream| self.admit(stream))
-            };
+            self.admit(socket);
             // A flood of connections must leave the one thread to others too.
             tokio::task::yield_now().await;
         }
     }
 
-    pub fn admit(self: &Arc<Self>, socket: impl Socket + 'static) {
+    pub fn admit(self: &Arc<Self>, socket: OwnedFd) {
         let background = &self.routes.forwarder.background;
         if let Ok(permit) = self.connections.clone().try_acquire_owned() {
             let listener = self.clone();
             background.linger(async move {
-                listener.serve(socket).await;
+                if let Ok(socket) = stream(socket) {
+                    listener.serve(socket).await;
+                }
                 drop(permit);
             });
-        } else if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
+            return;
+        }
+        // A new socket has room for so short a reply.
+        let _ = send(&socket, too_many_connections().as_bytes(), SendFlags::NOSIGNAL);
+        if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
             background.linger(async move {
-                let _ = timeout(REFUSAL_TIMEOUT, refuse(socket)).await;
+                let _ = timeout(REFUSAL_TIMEOUT, close_gently(socket)).await;
                 drop(permit);
             });
         }
@@ -116,13 +118,24 @@ impl Listener {
     }
 }
 
-async fn refuse(mut socket: impl Socket) -> std::io::Result<()> {
+fn stream(socket: OwnedFd) -> io::Result<Box<dyn Socket>> {
+    if sockopt::socket_domain(&socket)? == AddressFamily::UNIX {
+        Ok(Box::new(UnixStream::from_std(socket.into())?))
+    } else {
+        Ok(Box::new(TcpStream::from_std(socket.into())?))
+    }
+}
+
+fn too_many_connections() -> String {
     let message =
         format!("keeper: this endpoint takes at most {MOST_CONNECTIONS} connections; reuse or close some");
     let head = "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\nContent-Type: text/plain";
-    let reply = format!("{head}\r\nContent-Length: {}\r\n\r\n{message}", message.len());
-    socket.write_all(reply.as_bytes()).await?;
+    format!("{head}\r\nContent-Length: {}\r\n\r\n{message}", message.len())
+}
+
+/// To close with the request unread would reset the connection, and the caller could lose our reply.
+async fn close_gently(socket: OwnedFd) -> io::Result<()> {
+    let mut socket = stream(socket)?;
     socket.shutdown().await?;
-    // To close with the request unread would reset the connection, and the reply would be lost.
     tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
 }

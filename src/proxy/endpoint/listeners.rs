@@ -92,8 +92,8 @@ impl Endpoints {
             self.routes.forwarder.background.linger(async move {
                 let Ok(Ok(name)) = timeout(PREDECESSOR_TIMEOUT, read_name(&mut socket)).await else { return };
                 let listener = endpoints.listeners.lock().get(&name).cloned();
-                if let Some(listener) = listener {
-                    listener.admit(socket);
+                if let (Some(listener), Ok(socket)) = (listener, socket.into_std()) {
+                    listener.admit(socket.into());
                 }
             });
         }

@@ -94,7 +94,7 @@ impl Handler for Connection<'_> {
         self.has_had_request.store(true, Relaxed);
         let (routes, forwarder) = (self.routes, &*self.routes.forwarder);
         let Some(caller) = request.token().and_then(|key| self.callers.find(&key)) else {
-            return Ok(denied("a keeper endpoint takes only the key in its task's secrets/consul_token"));
+            return Ok(denied("a keeper endpoint takes only its task's key, as in CONSUL_HTTP_TOKEN"));
         };
         if forwarder.upstream.has_sent(&request.head.headers) {
             return Ok(text(StatusCode::LOOP_DETECTED, "keeper: this endpoint is at Consul's own address"));
