@@ -18,7 +18,6 @@ plugin "nomad-driver-keeper" {
     consul {
       address      = "127.0.0.1:8500"
       grpc_address = "127.0.0.1:8502"
-      auth_method  = "nomad-keeper" # made by consul-setup.sh
     }
   }
 }

@@ -33,7 +33,7 @@ pub async fn install(plugin_dir: &Path, state_dir: PathBuf) -> Result<()> {
     let _ = fs::remove_dir_all(&staging);
     print(format!("Installed {} as {}", version.context("nothing was installed")?, target.display()));
     if is_upgrade {
-        print("A running plugin gives way to it within seconds; `status` shows the version that runs.");
+        print("While the agent runs, it takes over within seconds. `status` shows the version that runs.");
     } else {
         print(format!("Add plugin \"{BINARY}\" {{}} to the agent's configuration, and restart the agent."));
     }

@@ -4,8 +4,12 @@ mod clients;
 mod doctor;
 mod install;
 mod output;
+mod rotate;
+mod setup;
 mod status;
 mod sweep;
+mod typed;
+mod validate;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,6 +34,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create or update Consul's auth method for Nomad, and print the blocks for Nomad's agents
+    ///
+    /// It reaches Consul by the CONSUL_* variables, and is safe to run again.
+    Setup {
+        #[command(flatten)]
+        args: setup::SetupArgs,
+        #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List this node's tasks and the state of their tokens
     Status {
         #[command(flatten)]
@@ -37,18 +52,16 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Replace a token now, and tell its task
+    /// Replace tokens now, and wait until their tasks are told
     Rotate {
-        /// The allocation's ID, or the beginning of it
-        alloc: String,
-        /// One of its tasks [default: all]
-        task: Option<String>,
+        #[command(flatten)]
+        args: rotate::RotateArgs,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
         format: Format,
     },
-    /// Check this node and Consul, and with them an allocation or a job file, and say what to fix
+    /// Check this node, an allocation, a job file or the whole cluster, and say what to fix
     Doctor {
         #[command(flatten)]
         args: doctor::DoctorArgs,
@@ -77,6 +90,12 @@ enum Command {
         #[command(flatten)]
         node: NodeArgs,
     },
+    /// Check the plugin's options in a Nomad agent's configuration, before you restart the agent
+    Validate {
+        /// The files and directories that the agent gets with -config
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// The trial that a running plugin puts its successor to
@@ -95,8 +114,11 @@ pub async fn run(version: &'static str) -> Result<ExitCode> {
     let cli = Cli::from_arg_matches(&Cli::command().version(version).get_matches())?;
     let succeeded = match cli.command {
         Command::Status { node, format } => status::status(&node.state_dir, format).await?,
-        Command::Rotate { alloc, task, node, format } => {
-            status::rotate(&node.state_dir, alloc, task, format).await?
+        Command::Rotate { args, node, format } => rotate::rotate(&node.state_dir, args, format).await?,
+        Command::Setup { args, node, format } => setup::setup(&node.state_dir, args, format).await?,
+        Command::Validate { paths } => {
+            validate::validate(&paths)?;
+            true
         }
         Command::Doctor { args, node, format } => doctor::doctor(&node.state_dir, args, format).await?,
         Command::Sweep { args, node, format } => sweep::sweep(&node.state_dir, args, format).await?,

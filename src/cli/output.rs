@@ -42,7 +42,7 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
 
 /// Names come from jobs, and must not steer the operator's terminal.
 pub fn plain(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+    text.replace('\t', " ").replace(char::is_control, "\u{fffd}")
 }
 
 /// As [`plain`], for a message that may hold lines of HCL. Each line after the first gets `indent`.

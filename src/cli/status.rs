@@ -1,12 +1,12 @@
-//! `status` and `rotate`, which ask the daemon.
+//! `status`: the node's tasks and their tokens, as the daemon sees them.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::output::{Format, plain, plain_lines, print, print_json, print_table, progress, short, span};
+use super::output::{Format, plain, plain_lines, print, print_json, print_table, short, span};
 use crate::credential::TokenStatus;
-use crate::daemon::{NodeStatus, Rotated, ask_rotate, ask_status};
+use crate::daemon::{NodeStatus, ask_status};
 
 const HEADER: [&str; 11] = [
     "ALLOC",
@@ -65,7 +65,7 @@ pub async fn status(state_dir: &Path, format: Format) -> Result<bool> {
     Ok(true)
 }
 
-fn task_label(token: &TokenStatus) -> String {
+pub fn task_label(token: &TokenStatus) -> String {
     plain(&format!("{}/{}", short(&token.owner.alloc_id), token.owner.task))
 }
 
@@ -92,28 +92,4 @@ fn row(token: &TokenStatus) -> [String; 11] {
         or_dash(change.map(|(ago, reason)| format!("{} ago, {}", span(ago), reason.into_str()))),
         if pending.is_empty() { "-".into() } else { pending.join(", ") },
     ]
-}
-
-pub async fn rotate(state_dir: &Path, alloc: String, task: Option<String>, format: Format) -> Result<bool> {
-    let waiting = progress("Waiting for the new token and the notice...");
-    let outcomes = ask_rotate(state_dir, alloc, task).await;
-    drop(waiting);
-    let outcomes = outcomes?;
-    if format.json {
-        print_json(&outcomes)?;
-    } else {
-        for outcome in &outcomes {
-            print(format!("{}: {}", task_label(&outcome.token), plain_lines(&describe(outcome), "")));
-        }
-    }
-    Ok(outcomes.iter().all(|outcome| outcome.replaced))
-}
-
-fn describe(Rotated { replaced, token }: &Rotated) -> String {
-    if *replaced {
-        format!("replaced; the new accessor is {}", token.accessor.as_deref().unwrap_or_default())
-    } else {
-        let reason = token.fault.as_deref().unwrap_or("Consul is slow");
-        format!("not replaced yet, and keeper keeps trying: {reason}")
-    }
 }

@@ -15,7 +15,7 @@ use crate::consul::{Agent, Consul};
 use crate::credential::Condition;
 use crate::daemon::{NodeStatus, ask_end_allocations, ask_status};
 use crate::fault::Fault;
-use crate::nomad::Nomad;
+use crate::nomad::{Nomad, unused_namespace};
 use crate::proxy::UNNAMED_NODE;
 use crate::secret::Secret;
 use crate::state::{Owner, Scope};
@@ -69,6 +69,8 @@ struct Orphan {
 #[derive(Default, Serialize)]
 struct Outcome {
     tokens: Vec<Orphan>,
+    /// How many tokens seem unused, but are younger than `--min-age`.
+    too_young: usize,
     /// Allocations that are over, but never logged out at this node's relay.
     relayed_allocations: BTreeSet<String>,
     /// They may belong to another Nomad cluster or region, so their tokens are spared.
@@ -177,7 +179,11 @@ async fn find_orphans(
         let age = now.duration_since(listed.create_time);
         let is_superseded = superseded.contains(&listed.accessor);
         let may_be_in_use = living.contains(&owner.alloc_id) && !is_superseded;
-        if age < min_age || may_be_in_use {
+        if may_be_in_use {
+            continue;
+        }
+        if age < min_age {
+            outcome.too_young += 1;
             continue;
         }
         if !is_superseded && !is_of_this_cluster(owner) {
@@ -208,9 +214,7 @@ async fn list_allocations(
     mut namespaces: BTreeSet<String>,
     recently: Timestamp,
 ) -> Result<Allocations> {
-    // Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
-    // token for every namespace may read one that does not exist, so ask for such a one too.
-    namespaces.insert(format!("keeper-{:016x}", fastrand::u64(..)));
+    namespaces.insert(unused_namespace());
     let mut found = Allocations::default();
     for namespace in &namespaces {
         let allocations = nomad.allocations(namespace).await;
@@ -286,7 +290,8 @@ async fn delete(agent: &Agent, operator: &Secret, tokens: &mut [Orphan]) -> Vec<
 }
 
 fn show(outcome: &Outcome, has_deleted: bool) {
-    let Outcome { tokens, relayed_allocations, unknown_nodes, running_tasks_unchecked, errors } = outcome;
+    let Outcome { tokens, too_young, relayed_allocations, unknown_nodes, running_tasks_unchecked, errors } =
+        outcome;
     if tokens.is_empty() {
         print("Found no token of keeper's to delete.");
     } else {
@@ -298,6 +303,9 @@ fn show(outcome: &Outcome, has_deleted: bool) {
             print("\nAdd --yes to delete them.");
         }
     }
+    if *too_young > 0 {
+        print(format!("Spared {too_young} that seem unused, but are younger than --min-age."));
+    }
     if !relayed_allocations.is_empty() {
         let list = plain(&Vec::from_iter(relayed_allocations.iter().map(|id| short(id))).join(", "));
         let outcome = if has_deleted { "It is ending their logins" } else { "Add --yes to end their logins" };
@@ -308,7 +316,13 @@ fn show(outcome: &Outcome, has_deleted: bool) {
     if let Some(reason) = running_tasks_unchecked {
         print(plain(&format!("The tokens of running allocations were not checked: {reason}")));
     }
-    for node in unknown_nodes {
+    if unknown_nodes.contains(UNNAMED_NODE) {
+        print(format!(
+            "Spared relayed tokens whose allocations this Nomad does not know. Only if no other Nomad cluster or \
+             region uses this Consul, add --node {UNNAMED_NODE}"
+        ));
+    }
+    for node in unknown_nodes.iter().filter(|node| *node != UNNAMED_NODE) {
         print(plain(&format!(
             "Spared the tokens of a node that this Nomad does not know. If it was one of its own, add --node {node}"
         )));

@@ -158,8 +158,10 @@ impl Agent {
             reply = self.send(request.timeout(LOGIN_TIMEOUT), Some(login.jwt)) => reply?,
             never = give_up_turn => match never {},
         };
-        let reply = reply
-            .map_err(|refusal| LoginError { fault: refusal.login_fault(method), refusal: Some(refusal) })?;
+        let reply = reply.map_err(|refusal| LoginError {
+            fault: refusal.login_fault(method, login.owner),
+            refusal: Some(refusal),
+        })?;
         let text = Secret::new(String::from_utf8_lossy(&reply.body));
         let reply: TokenReply = reply.json()?;
 
@@ -252,6 +254,16 @@ impl Agent {
         scope: &Scope,
     ) -> Result<T, Fault> {
         self.call(method, path, token, |to| to.query(scope)).await?.map_err(|refusal| refusal.fault())?.json()
+    }
+
+    pub async fn put<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        token: &Secret,
+        body: &impl Serialize,
+    ) -> Result<T, Fault> {
+        let reply = self.call(Method::PUT, path, Some(token), |to| to.query(&self.scope).json(body)).await?;
+        reply.map_err(|refusal| refusal.fault())?.json()
     }
 
     pub fn scope(&self) -> &Scope {

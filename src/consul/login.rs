@@ -77,11 +77,15 @@ impl<'a> Login<'a> {
     }
 }
 
+/// What the login said of itself, from its token's description.
+pub fn login_meta(description: &str) -> Option<BTreeMap<String, String>> {
+    serde_json::from_str(description.strip_prefix("token created via login: ")?).ok()
+}
+
 impl Owner {
     /// `None` for any token that keeper did not log in for.
     pub fn from_description(description: &str) -> Option<Self> {
-        let meta = description.strip_prefix("token created via login: ")?;
-        let mut meta: BTreeMap<String, String> = serde_json::from_str(meta).ok()?;
+        let mut meta = login_meta(description)?;
         if !["requested_by", "kept_by"].iter().any(|mark| meta.get(*mark).is_some_and(|by| by == BINARY)) {
             return None;
         }

@@ -10,7 +10,7 @@ mod watch;
 
 pub use agent::Agent;
 pub use datacenters::Consul;
-pub use login::{LoggedIn, Login, LoginError, Urgency};
+pub use login::{LoggedIn, Login, LoginError, Urgency, login_meta};
 pub use refusal::{Refusal, unreachable};
 pub use services::{Check, Service};
 pub use settings::{Settings, complete};

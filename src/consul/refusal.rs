@@ -4,6 +4,7 @@
 use reqwest::StatusCode;
 
 use crate::fault::{Cause, Fault};
+use crate::state::Owner;
 
 /// A reply that was not a success. `text` has had secrets removed.
 #[derive(Debug)]
@@ -70,19 +71,16 @@ impl Refusal {
         self.explain(cause, advice)
     }
 
-    pub fn login_fault(&self, method: &str) -> Fault {
+    pub fn login_fault(&self, method: &str, owner: &Owner) -> Fault {
         use Cause::*;
+        let no_rule = no_binding_rule(owner);
         let table: &[(&[&str], Cause, &str)] = &[
             (
                 &["ACL not found"],
                 AuthMethod,
                 "does not exist in this datacenter: create it, or correct auth_method",
             ),
-            (
-                &["Permission denied"],
-                BindingRule,
-                "has no binding rule that gives this task anything: add one, or create the role or policy that it names",
-            ),
+            (&["Permission denied"], BindingRule, &no_rule),
             (
                 &["bind name"],
                 BindingRule,
@@ -150,6 +148,25 @@ impl Refusal {
             fault.cause.because(format!("service {service:?}: {fault}"))
         }
     }
+}
+
+/// Consul does not say which role a rule names, and we may not read its rules.
+fn no_binding_rule(Owner { namespace, job, task, .. }: &Owner) -> String {
+    if let Some(service) = task.strip_prefix("service:") {
+        return format!(
+            "has no binding rule for the claim nomad_service = {service:?}: add one that binds a service"
+        );
+    }
+    // The claim is that of the parent, for a dispatched or periodic job.
+    let parent = ["/dispatch-", "/periodic-"].iter().find_map(|mark| job.split_once(mark));
+    let job = parent.map_or(&**job, |(parent, _)| parent);
+    let task = task.strip_suffix("/doctor").unwrap_or(task);
+    format!(
+        "has no binding rule that gives this task anything, or the role that a rule names does not exist. Its claims \
+         are nomad_namespace = {namespace:?}, nomad_job_id = {job:?} and nomad_task = {task:?}. With the rules that \
+         `setup` or `nomad setup consul` makes, run `consul acl role create -name nomad-{namespace}-tasks -policy-name \
+         policy-nomad-tasks`"
+    )
 }
 
 pub fn no_replication(primary: Option<&str>) -> Fault {
@@ -229,7 +246,11 @@ mod tests {
             (503, "rate limit exceeded for operation that can only be performed by the leader", RateLimited),
             (307, "", BadRequest),
         ] {
-            assert_eq!(refusal(status, text).login_fault("x").cause, cause, "{status} {text}");
+            assert_eq!(
+                refusal(status, text).login_fault("x", &Owner::default()).cause,
+                cause,
+                "{status} {text}"
+            );
         }
     }
 }

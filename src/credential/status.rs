@@ -52,6 +52,12 @@ pub enum Condition {
     Cleanup,
 }
 
+impl TokenStatus {
+    pub fn is_in_use(&self) -> bool {
+        self.accessor.is_some() && !matches!(self.state, Condition::Stopping | Condition::Cleanup)
+    }
+}
+
 impl Credential {
     /// As far as the credential knows. The caller adds what its consumers know.
     pub fn status(&self, owner: Owner) -> TokenStatus {

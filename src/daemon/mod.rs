@@ -23,7 +23,7 @@ pub(crate) use control::{ask_end_allocations, ask_rotate, ask_status, ask_trial}
 pub(crate) use convert::{schema, start_status};
 pub(crate) use rotate::Rotated;
 pub(crate) use status::NodeStatus;
-pub(crate) use trial::{Trial, parse_options, vet};
+pub(crate) use trial::{Trial, check_options, parse_options, vet};
 
 /// The first argument of a daemon.
 pub const MODE: &str = "daemon";

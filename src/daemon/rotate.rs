@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::credential::{Condition, Kept, TokenStatus};
+use crate::credential::{Kept, TokenStatus};
 
 pub const ROTATE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -24,8 +24,8 @@ pub async fn rotate(all: Vec<Arc<dyn Kept>>, prefix: &str, task: Option<&str>) -
     ensure!(prefix.len() >= 2, "give at least two characters of the allocation's ID");
     let (mut allocs, mut tasks, mut chosen) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     for token in all {
-        let TokenStatus { owner, state, accessor, .. } = token.status();
-        let is_in_use = accessor.is_some() && !matches!(state, Condition::Stopping | Condition::Cleanup);
+        let status = token.status();
+        let (is_in_use, owner) = (status.is_in_use(), status.owner);
         if is_in_use && owner.alloc_id.starts_with(&prefix) {
             if task.is_none_or(|task| task.trim() == owner.task) {
                 chosen.push(token);

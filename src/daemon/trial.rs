@@ -30,11 +30,17 @@ pub struct Trial {
 
 pub fn parse_options(encoded: &[u8]) -> Result<PluginOptions> {
     let options: PluginOptions = config::decode(encoded)?;
+    check_options(&options)?;
+    Ok(options)
+}
+
+/// The rules that span several options.
+pub fn check_options(options: &PluginOptions) -> Result<()> {
     let consul = consul::Settings::resolve(&options.consul, crate::env::variable)?;
     if options.relay {
         check_relay(&options.state_dir.clone().unwrap_or_else(state::default_dir), &consul)?;
     }
-    Ok(options)
+    Ok(())
 }
 
 fn check_relay(state_dir: &Path, consul: &consul::Settings) -> Result<()> {

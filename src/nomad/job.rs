@@ -23,6 +23,7 @@ fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D)
 
 parts! {
     pub struct Job {
+        version: u64,
         task_groups: Vec<Group>,
     }
 
@@ -30,7 +31,12 @@ parts! {
         name: String,
         tasks: Vec<Task>,
         services: Vec<Service>,
+        networks: Vec<Network>,
         consul: Option<Json>,
+    }
+
+    pub struct Network {
+        mode: String,
     }
 
     pub struct Task {

@@ -2,6 +2,7 @@
 
 mod job;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use serde_json::Value as Json;
 
 pub use job::{Group, Job, Service, Task};
 
+use crate::DRIVER;
 use crate::env::{flag, variable};
 use crate::http::{Address, Tls, basic_auth};
 
@@ -34,7 +36,11 @@ pub struct Allocation {
     pub job_id: String,
     pub namespace: String,
     pub task_group: String,
+    /// Only in a list.
+    #[serde(default)]
+    pub job_version: u64,
     client_status: String,
+    desired_status: String,
     /// In nanoseconds since the epoch.
     modify_time: i64,
     #[serde(default)]
@@ -48,8 +54,20 @@ pub struct Allocation {
 pub struct Node {
     #[serde(rename = "ID")]
     pub id: String,
+    pub name: String,
+    pub address: String,
     pub status: String,
     pub version: String,
+    drivers: Option<BTreeMap<String, Driver>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Driver {
+    detected: bool,
+    pub healthy: bool,
+    pub health_description: String,
+    attributes: Option<BTreeMap<String, String>>,
 }
 
 /// What an agent says of itself.
@@ -116,6 +134,26 @@ impl Nomad {
         self.get(&["allocations"], &[("namespace", namespace), ("task_states", "false")]).await
     }
 
+    /// Of every namespace that the token may read.
+    pub async fn allocations_with_tasks(&self) -> Result<Vec<Allocation>> {
+        self.get(&["allocations"], &[("namespace", "*")]).await
+    }
+
+    pub async fn may_read_all_namespaces(&self) -> bool {
+        self.allocations(&unused_namespace()).await.is_ok()
+    }
+
+    pub async fn job(&self, namespace: &str, id: &str) -> Result<Job> {
+        self.get(&["job", id], &[("namespace", namespace)]).await
+    }
+
+    /// Where this agent gives out the keys that JWTs are signed with.
+    pub fn jwks_url(&self) -> String {
+        let mut url = self.address.url(&[]);
+        url.set_path("/.well-known/jwks.json");
+        url.into()
+    }
+
     pub async fn allocation(&self, prefix: &str) -> Result<Allocation> {
         // Nomad matches only whole bytes of an id, so an odd last digit is left out and compared here.
         let is_odd = prefix.replace('-', "").len() % 2 == 1;
@@ -134,7 +172,34 @@ impl Nomad {
     }
 }
 
+/// Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
+/// token for every namespace may read one that does not exist, such as this.
+pub fn unused_namespace() -> String {
+    format!("keeper-{:016x}", fastrand::u64(..))
+}
+
+impl Node {
+    pub fn keeper(&self) -> Option<&Driver> {
+        self.drivers.as_ref()?.get(DRIVER).filter(|driver| driver.detected)
+    }
+
+    pub fn has_relay(&self) -> bool {
+        self.keeper().and_then(|keeper| keeper.attribute("relay")) == Some("true")
+    }
+}
+
+impl Driver {
+    pub fn attribute(&self, name: &str) -> Option<&str> {
+        self.attributes.as_ref()?.get(&format!("driver.{DRIVER}.{name}")).map(String::as_str)
+    }
+}
+
 impl Allocation {
+    /// It runs, and is meant to.
+    pub fn is_up(&self) -> bool {
+        self.client_status == "running" && self.desired_status == "run"
+    }
+
     /// One that is only cut off from the servers, and so "unknown", may well be running.
     pub fn is_over(&self) -> bool {
         matches!(self.client_status.as_str(), "complete" | "failed" | "lost")
@@ -161,6 +226,10 @@ impl AgentInfo {
     /// `None` for an agent that is only a server.
     pub fn node_id(&self) -> Option<&str> {
         self.stats["client"]["node_id"].as_str()
+    }
+
+    pub fn is_server(&self) -> bool {
+        self.stats["nomad"].is_object()
     }
 
     pub fn plugin_dir(&self) -> PathBuf {

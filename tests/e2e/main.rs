@@ -11,6 +11,7 @@ mod delivery;
 mod doctor;
 mod examples;
 mod faults;
+mod fleet;
 mod limits;
 mod links;
 mod logs;

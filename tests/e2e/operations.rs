@@ -59,6 +59,21 @@ fn status_and_rotate_serve_a_full_node(setup: Setup) {
     for metric in shell(&format!("grep -o 'keeper_[a-z_]*' {rules}")).lines() {
         assert_says(&page, &format!("\n{metric}"));
     }
+
+    // The dashboard's queries are checked as recording rules.
+    let dashboard = std::fs::read_to_string(project("plugin-spec/dashboard.json")).unwrap();
+    let panels = &serde_json::from_str::<Json>(&dashboard).unwrap()["panels"];
+    let queries = Vec::from_iter(items(panels).map(|panel| {
+        let query = string(&panel["targets"][0]["expr"]).replace("$__rate_interval", "1m");
+        json!({"record": format!("panel:{}", panel["id"]), "expr": query})
+    }));
+    std::fs::write("/run/panels.yml", json!({"groups": [{"name": "g", "rules": queries}]}).to_string())
+        .unwrap();
+    promtool(&["check", "rules", "/run/panels.yml"], "");
+    let manual = std::fs::read_to_string(project("docs/operations.md")).unwrap();
+    for metric in shell("grep -o 'keeper_[a-z_]*' /run/panels.yml").lines() {
+        assert_says(&manual, &format!("| `{metric}` |"));
+    }
 }
 
 e2e!(sweep_finds_exactly_the_tokens_of_a_destroyed_node);

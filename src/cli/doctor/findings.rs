@@ -9,6 +9,8 @@ use serde::Serialize;
 
 use crate::cli::output::{Format, plain, plain_lines, print, print_json, progress};
 
+const MOST_ITEMS_SHOWN: usize = 20;
+
 #[derive(Clone, Copy, PartialEq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -24,6 +26,9 @@ struct Finding {
     verdict: Verdict,
     subject: String,
     message: String,
+    /// What has this fault, where there are many.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    items: Vec<String>,
 }
 
 pub struct Findings {
@@ -63,8 +68,34 @@ impl Findings {
         }
     }
 
+    /// Reports what could not be read as not checked.
+    pub fn unless_hidden<T>(&mut self, subject: &str, result: Result<T, impl Display>) -> Option<T> {
+        result.map_err(|error| self.skip(subject, error)).ok()
+    }
+
+    /// One fault, with all that have it.
+    pub fn cause(&mut self, subject: &str, all_clear: &str, advice: &str, items: Vec<String>) {
+        if items.is_empty() {
+            return self.ok(subject, all_clear);
+        }
+        self.push(Finding { verdict: Verdict::Fail, subject: subject.into(), message: advice.into(), items });
+    }
+
+    pub fn show_progress(&self, text: String) {
+        self.progress.set_message(text);
+    }
+
     fn add(&mut self, verdict: Verdict, subject: &str, message: impl Display) {
-        let finding = Finding { verdict, subject: subject.into(), message: format!("{message:#}") };
+        self.push(Finding {
+            verdict,
+            subject: subject.into(),
+            message: format!("{message:#}"),
+            items: Vec::new(),
+        });
+    }
+
+    fn push(&mut self, finding: Finding) {
+        let Finding { verdict, subject, message, items } = &finding;
         if !self.format.json {
             let colour = match verdict {
                 Verdict::Ok => AnsiColor::Green,
@@ -73,7 +104,12 @@ impl Findings {
             };
             let style = colour.on_default();
             let label = format!("{:4}", verdict.into_str());
-            let message = plain_lines(&finding.message, "        ");
+            let mut lines = vec![message.clone()];
+            lines.extend(items.iter().take(MOST_ITEMS_SHOWN).map(|item| format!("- {item}")));
+            if items.len() > MOST_ITEMS_SHOWN {
+                lines.push(format!("and {} more, which --json lists", items.len() - MOST_ITEMS_SHOWN));
+            }
+            let message = plain_lines(&lines.join("\n"), "        ");
             self.progress
                 .suspend(|| print(format!("{style}{label}{style:#}  {}: {message}", plain(subject))));
         }

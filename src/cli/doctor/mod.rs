@@ -3,6 +3,7 @@
 mod chain;
 mod consul;
 mod findings;
+mod fleet;
 mod native;
 mod node;
 mod options;
@@ -26,6 +27,9 @@ pub struct DoctorArgs {
     subject: Option<String>,
     /// Only this task's login is tried [default: all]
     task: Option<String>,
+    /// Check all nodes, running jobs and services, from any machine with read tokens
+    #[arg(long, conflicts_with = "subject")]
+    cluster: bool,
     /// A variable of the job file
     #[arg(long, value_name = "KEY=VALUE")]
     var: Vec<String>,
@@ -36,6 +40,9 @@ pub struct DoctorArgs {
 
 pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Result<bool> {
     let nomad = Nomad::from_environment()?;
+    if args.cluster {
+        return fleet::doctor(&nomad, state_dir, format).await;
+    }
     let is_id = |text: &str| text.len() >= 2 && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
     let mut alloc = None;
     let mut file = None;

@@ -8,7 +8,7 @@ use super::usage::kept_tokens;
 use crate::DRIVER;
 use crate::cli::clients::Clients;
 use crate::fault::Cause;
-use crate::nomad::{AgentInfo, Allocation, Group, Nomad, Service, Task};
+use crate::nomad::{AgentInfo, Allocation, Group, Node, Nomad, Service, Task};
 
 type Version = [u32; 3];
 
@@ -24,16 +24,46 @@ pub struct Cluster {
     client_lacks_token: bool,
     uses_relay: bool,
     relay_has_primary: bool,
-    tasks: NomadLogins,
-    services: NomadLogins,
+    adds_task_identity: bool,
+    adds_service_identity: bool,
+    expiring: ExpiringMethods,
 }
 
-/// How Nomad itself logs in for tasks, or for services.
-#[derive(Default)]
-struct NomadLogins {
-    has_implicit_identity: bool,
-    /// The auth method, if its tokens expire.
-    expiring_method: Option<String>,
+/// The auth methods that Nomad itself logs in to, if their tokens expire.
+#[derive(Clone, Default)]
+pub struct ExpiringMethods {
+    for_tasks: Option<String>,
+    for_services: Option<String>,
+}
+
+impl ExpiringMethods {
+    pub async fn ask(findings: &mut Findings, agent: Option<&AgentInfo>, clients: &Clients) -> Self {
+        let mut expiring = Self::default();
+        let Some(agent) = agent else {
+            findings.skip("auth method", "to look for a MaxTokenTTL, NOMAD_TOKEN needs agent:read");
+            return expiring;
+        };
+        for (name, found) in [
+            (agent.task_auth_method(), &mut expiring.for_tasks),
+            (agent.service_auth_method(), &mut expiring.for_services),
+        ] {
+            let path = ["acl", "auth-method", name];
+            match clients.consul.local().agent.get::<Json>(&path, clients.operator_token.as_ref()).await {
+                Ok(method) if matches!(method["MaxTokenTTL"].as_str(), None | Some("" | "0s")) => {}
+                Ok(_) => *found = Some(name.into()),
+                // There is no such method, or this datacenter can have none.
+                Err(fault) if matches!(fault.cause, Cause::BadRequest | Cause::Replication) => {}
+                Err(fault) => {
+                    let reason = format!(
+                        "to look for MaxTokenTTL on {name:?}, set CONSUL_HTTP_TOKEN to one with acl:read: {fault}"
+                    );
+                    findings.skip("auth method", reason);
+                    break;
+                }
+            }
+        }
+        expiring
+    }
 }
 
 impl Cluster {
@@ -65,46 +95,37 @@ impl Cluster {
                 "this agent is no client, so whether clients have a Consul token is not checked",
             );
         }
-        let mut tasks =
-            NomadLogins { has_implicit_identity: agent.adds_task_identity(), expiring_method: None };
-        let mut services =
-            NomadLogins { has_implicit_identity: agent.adds_service_identity(), expiring_method: None };
-        let methods = [(agent.task_auth_method(), &mut tasks), (agent.service_auth_method(), &mut services)];
-        for (name, logins) in methods {
-            let path = ["acl", "auth-method", name];
-            match clients.consul.local().agent.get::<Json>(&path, clients.operator_token.as_ref()).await {
-                Ok(method) => {
-                    let ttl = method["MaxTokenTTL"].as_str().unwrap_or_default();
-                    if !matches!(ttl, "" | "0s") {
-                        logins.expiring_method = Some(name.into());
-                    }
-                }
-                // There is no such method.
-                Err(fault) if fault.cause == Cause::BadRequest => {}
-                Err(fault) => {
-                    let reason = format!(
-                        "to look for MaxTokenTTL on {name:?}, set CONSUL_HTTP_TOKEN to one with acl:read: {fault}"
-                    );
-                    findings.skip("auth method", reason);
-                    break;
-                }
-            }
-        }
         let status = clients.plugin.as_ref().ok();
         let relay = status.and_then(|status| status.relay.as_ref());
         let uses_relay = relay.is_some_and(|socket| agent.reaches_consul_at(socket));
         // Only the servers' config has the identities, and without them the relay would have no work.
-        if uses_relay {
-            tasks.has_implicit_identity = true;
-            services.has_implicit_identity = true;
+        let adds_task_identity = uses_relay || agent.adds_task_identity();
+        let adds_service_identity = uses_relay || agent.adds_service_identity();
+        if alloc.is_none() && !agent.is_server() && !adds_task_identity && !adds_service_identity {
+            findings.skip(
+                "nomad",
+                "this agent is no server, so the identities that servers add to the job are not known. Run this \
+                 again with NOMAD_ADDR at a server",
+            );
         }
         Self {
             uses_relay,
             relay_has_primary: uses_relay && status.is_some_and(|status| status.consul.primary.is_some()),
             oldest_client: nodes.iter().filter_map(|node| version(&node.version)).min(),
             client_lacks_token: agent.node_id().is_some() && !agent.has_consul_token(),
-            tasks,
-            services,
+            adds_task_identity,
+            adds_service_identity,
+            expiring: ExpiringMethods::ask(findings, Some(agent), clients).await,
+        }
+    }
+
+    /// For a job as the servers have stored it, with all its identities.
+    pub fn of_node(node: &Node, expiring: &ExpiringMethods) -> Self {
+        Self {
+            oldest_client: version(&node.version),
+            uses_relay: node.has_relay(),
+            expiring: expiring.clone(),
+            ..Self::default()
         }
     }
 
@@ -118,16 +139,16 @@ impl Cluster {
         } else {
             task.consul.is_some() || group.consul.is_some()
         };
-        (self.tasks.has_implicit_identity && is_implied)
+        (self.adds_task_identity && is_implied)
             || task.identities.iter().any(|one| one.name == "consul_default")
     }
 
     fn logs_in_service(&self, service: &Service) -> bool {
-        service.provider != "nomad" && (self.services.has_implicit_identity || service.identity.is_some())
+        service.provider != "nomad" && (self.adds_service_identity || service.identity.is_some())
     }
 }
 
-fn version(text: &str) -> Option<Version> {
+pub fn version(text: &str) -> Option<Version> {
     let mut numbers = text.split(['.', '-', '+']).map(|number| number.parse().ok());
     Some([numbers.next()??, numbers.next()??, numbers.next()??])
 }
@@ -188,11 +209,11 @@ pub fn find(group: &Group, cluster: &Cluster, datacenter: Datacenter) -> Vec<Str
     {
         problems.push(format!(
             "Nomad before 1.9.1 deregisters service {:?} with a token that may be gone by then, which leaves it in the \
-             catalog and blocks the node's other services. Turn on keeper's relay, or upgrade Nomad",
+             catalog and blocks the node's other services. Turn on keeper's relay",
             service.name
         ));
     }
-    let expiring_method = match (&cluster.tasks.expiring_method, &cluster.services.expiring_method) {
+    let expiring_method = match (&cluster.expiring.for_tasks, &cluster.expiring.for_services) {
         (Some(method), _) if !tasks.is_empty() => Some(method),
         (_, Some(method)) if !services.is_empty() => Some(method),
         _ => None,

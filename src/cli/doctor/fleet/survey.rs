@@ -1,0 +1,123 @@
+//! Reading the cluster: a few lists, and then one request for each running job and each Consul node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::stream::{self, StreamExt};
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::cli::clients::Clients;
+use crate::cli::doctor::findings::Findings;
+use crate::fault::Fault;
+use crate::nomad::{Allocation, Job, Node, Nomad};
+
+const REQUESTS_AT_ONCE: usize = 4;
+
+/// What is `None` could not be read, and a finding says so.
+pub struct Survey {
+    pub nodes: Option<Vec<Node>>,
+    /// Listed before Consul was read and again after, as allocations start and end meanwhile.
+    pub allocations: Option<(Vec<Allocation>, Vec<Allocation>)>,
+    pub sees_all_namespaces: bool,
+    /// By namespace and id: those with a running allocation.
+    pub jobs: BTreeMap<(String, String), Job>,
+    /// Those of all tokens from a login.
+    pub token_descriptions: Option<Vec<String>>,
+    pub catalog: Option<Vec<CatalogNode>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct CatalogNode {
+    pub node: String,
+    pub address: String,
+    #[serde(skip)]
+    pub service_ids: Vec<String>,
+}
+
+impl Survey {
+    pub async fn take(nomad: &Nomad, clients: &Clients, findings: &mut Findings) -> Self {
+        let nodes = findings.unless_hidden("nodes", nomad.nodes().await);
+        let before = findings.unless_hidden("allocations", nomad.allocations_with_tasks().await);
+        let sees_all_namespaces = before.is_some() && nomad.may_read_all_namespaces().await;
+        if before.is_some() && !sees_all_namespaces {
+            findings.skip("namespaces", "only those in which NOMAD_TOKEN has read-job are checked");
+        }
+        let tokens = token_descriptions(clients).await;
+        let token_descriptions = findings.unless_hidden(
+            "tokens",
+            tokens.map_err(|fault| format!("CONSUL_HTTP_TOKEN needs acl:read: {fault}")),
+        );
+        let catalog = findings.unless_hidden("services", catalog(clients).await);
+        let mut allocations = None;
+        if let Some(before) = before {
+            let after = findings.unless_hidden("allocations", nomad.allocations_with_tasks().await);
+            allocations = after.map(|after| (before, after));
+        }
+        let running = allocations.iter().flat_map(|(_, after)| after).filter(|alloc| alloc.is_up());
+        let names = running.map(|alloc| (alloc.namespace.clone(), alloc.job_id.clone())).collect();
+        let jobs = jobs(nomad, names, findings).await;
+        Self { nodes, allocations, sees_all_namespaces, jobs, token_descriptions, catalog }
+    }
+}
+
+async fn jobs(
+    nomad: &Nomad,
+    names: BTreeSet<(String, String)>,
+    findings: &mut Findings,
+) -> BTreeMap<(String, String), Job> {
+    let total = names.len();
+    let read = async |name: (String, String)| (nomad.job(&name.0, &name.1).await, name);
+    let mut replies = stream::iter(names).map(read).buffer_unordered(REQUESTS_AT_ONCE);
+    let (mut jobs, mut errors) = (BTreeMap::new(), Vec::new());
+    while let Some((reply, name)) = replies.next().await {
+        match reply {
+            Ok(job) => _ = jobs.insert(name, job),
+            Err(error) => errors.push(error),
+        }
+        findings.show_progress(format!("Reading job {} of {total}...", jobs.len() + errors.len()));
+    }
+    if let Some(error) = errors.first() {
+        findings.skip("jobs", format!("{} of {total} could not be read: {error:#}", errors.len()));
+    }
+    jobs
+}
+
+async fn read<T: DeserializeOwned>(clients: &Clients, path: &[&str]) -> Result<T, Fault> {
+    let agent = &clients.consul.local().agent;
+    agent.operate(Method::GET, path, clients.operator_token.as_ref(), agent.scope()).await
+}
+
+async fn token_descriptions(clients: &Clients) -> Result<Vec<String>, Fault> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Listed {
+        description: String,
+        auth_method: Option<String>,
+    }
+    let tokens: Vec<Listed> = read(clients, &["acl", "tokens"]).await?;
+    Ok(tokens
+        .into_iter()
+        .filter(|token| token.auth_method.is_some())
+        .map(|token| token.description)
+        .collect())
+}
+
+async fn catalog(clients: &Clients) -> anyhow::Result<Vec<CatalogNode>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Listed {
+        services: Option<BTreeMap<String, IgnoredAny>>,
+    }
+    let mut nodes: Vec<CatalogNode> = read(clients, &["catalog", "nodes"]).await?;
+    for node in &mut nodes {
+        let listed: Option<Listed> = read(clients, &["catalog", "node", &node.node]).await?;
+        node.service_ids =
+            listed.and_then(|listed| listed.services).unwrap_or_default().into_keys().collect();
+    }
+    // Consul leaves out what the token may not read, and every catalog has Consul's own service.
+    let sees_consul = nodes.iter().any(|node| node.service_ids.iter().any(|id| id == "consul"));
+    anyhow::ensure!(sees_consul, "CONSUL_HTTP_TOKEN needs node:read and service:read on all");
+    Ok(nodes)
+}
