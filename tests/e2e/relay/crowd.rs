@@ -8,7 +8,7 @@ use crate::support::*;
 /// A reboot stops the containers, which Nomad starts again only if it may.
 fn crowd(name: &str, count: usize) -> String {
     let more = format!("count = {count}\nrestart {{\nattempts = 2\ndelay = \"1s\"\nmode = \"fail\"\n}}");
-    job(name, &[group("g", &more, &[watcher(name).with("logs { disabled = true }")])])
+    job(name, &[group("g", &more, &[watcher("crowd").with("logs { disabled = true }")])])
 }
 
 /// Each allocation runs, has its service in the catalog, and follows a key.
@@ -21,7 +21,7 @@ fn await_well(cluster: &Cluster, allocs: &[Alloc], after: &str) {
         alloc.await_greeting(after);
     }
     until_eq(|| cluster.consul.get("agent/services").as_object().unwrap().len(), allocs.len());
-    until_eq(|| cluster.consul.instances("crowd") + cluster.consul.instances("late"), allocs.len());
+    until_eq(|| cluster.consul.instances("crowd"), allocs.len());
     println!("{} allocations were well {:?} after {after}", allocs.len(), began.elapsed());
 }
 
@@ -36,22 +36,26 @@ fn reboot(cluster: &Cluster) {
 
 e2e_spread!(no_allocation_fails_and_nothing_is_left, v1_7_7, v1_9_7, v1_11_3);
 fn no_allocation_fails_and_nothing_is_left(setup: Setup) {
-    let (count, late) = (scaled(8, 180), scaled(4, 20));
+    let (waves, size) = (scaled(2, 9), scaled(4, 20));
     // Each template holds a connection, as it does without the relay.
     let cluster = setup
         .relay("")
         .file("nomad.d/trace.hcl", "")
         .file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 2000 }")
         .start_relayed();
-    let mut allocs = cluster.allocs(&cluster.submit(&crowd("crowd", count)), count);
-    await_well(&cluster, &allocs, "the start");
+    // A small machine takes minutes to start 200 containers at once.
+    let mut allocs = Vec::new();
+    for wave in 0..waves {
+        allocs.extend(cluster.allocs(&cluster.submit(&crowd(&format!("wave{wave}"), size)), size));
+        await_well(&cluster, &allocs, &format!("wave {wave}"));
+    }
 
     // These log in while the daemon changes.
-    cluster.submit(&crowd("late", late));
+    cluster.submit(&crowd("late", size));
     for _ in 0..scaled(2, 6) {
         cluster.switch_release();
     }
-    allocs.extend(cluster.allocs("late", late));
+    allocs.extend(cluster.allocs("late", size));
     await_well(&cluster, &allocs, "upgrades");
 
     // From here on, no token that Nomad holds works by itself.
@@ -69,7 +73,7 @@ fn no_allocation_fails_and_nothing_is_left(setup: Setup) {
     until_eq(|| cluster.attribute("consul.reachable"), "false".into());
     cluster.restart_agent("INT");
     // Nomad runs a command only in a task that it has restored, which is after any login.
-    for alloc in [&allocs[0], &allocs[count]] {
+    for alloc in [&allocs[0], &allocs[waves * size]] {
         until(|| alloc.runs_commands("t"));
     }
     cluster.start("consul");
@@ -85,8 +89,8 @@ fn no_allocation_fails_and_nothing_is_left(setup: Setup) {
     }
     await_well(&cluster, &allocs, "a reboot");
 
-    for job in ["crowd", "late"] {
-        cluster.stop_job(job);
+    for job in items(&cluster.nomad("GET", "jobs", Json::Null)) {
+        cluster.stop_job(&string(&job["ID"]));
     }
     for alloc in &allocs {
         assert_eq!(alloc.await_state("t", "dead")["Failed"], false);
