@@ -28,7 +28,7 @@ fn keeps_a_docker_job(cluster: &Cluster, home: &Consul) {
     until_eq(|| alloc.read("t/local/peers"), "1".into());
     until_eq(|| cluster.consul.instances("shop"), 1);
     home.delete_login_tokens();
-    until_eq(|| home.our_tokens().len(), 2);
+    until_eq(|| home.login_tokens().len(), 2);
     alloc.assert_never_restarted("t");
     cluster.stop_job("shop");
     until_eq(|| home.login_tokens(), vec![]);
