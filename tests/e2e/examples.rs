@@ -50,6 +50,9 @@ fn examples(first_word: &str) -> Vec<String> {
         .collect()
 }
 
+/// The endpoint's tests run these jobs.
+const RUN_WITH_REAL_PROGRAMS: [&str; 5] = ["traefik", "prometheus", "patroni", "lock", "lock-docker"];
+
 e2e!(every_example_is_valid, v1_11_3);
 fn every_example_is_valid(setup: Setup) {
     // The examples name two programs that are not installed, so a script stands in for each.
@@ -79,6 +82,9 @@ fn every_example_is_valid(setup: Setup) {
         fs::write("/run/example.hcl", &hcl).unwrap();
         let (is_sound, findings) = cluster.keeper(&["doctor", "/run/example.hcl"]);
         assert!(is_sound, "{hcl}{findings}");
+        if RUN_WITH_REAL_PROGRAMS.iter().any(|name| hcl.contains(&format!("\njob {name:?}"))) {
+            continue;
+        }
         // Nomad checks a driver's options only as it starts the task.
         let id = cluster.submit(&hcl);
         let alloc = cluster.allocs(&id, 1).remove(0);
@@ -90,7 +96,9 @@ fn every_example_is_valid(setup: Setup) {
             let state = alloc.await_state(&name, "running");
             assert_eq!(state["Restarts"], 0, "{hcl}{state:#}");
             if items(&task["Identities"]).any(|identity| identity["Name"] == "consul") {
-                assert_eq!(cluster.consul.owner(&alloc.token(&name)), name, "{hcl}");
+                let has_endpoint = hcl.contains("endpoint");
+                let token = if has_endpoint { alloc.live_token(&name) } else { alloc.token(&name) };
+                assert_eq!(cluster.consul.owner(&token), name, "{hcl}");
             }
         }
         cluster.stop_job(&id);
@@ -157,5 +165,10 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
         [alloc.await_lines("web", 2), alloc.await_lines("worker", 2)],
         [["started", "rereading /secrets/consul_token"], ["started", "started"]]
     );
-    assert!(cluster.consul.token(&alloc.token("web")).unwrap()["ExpirationTime"].is_string());
+    assert_eq!(cluster.consul.token(&alloc.token("web")).unwrap()["ExpirationTime"], Json::Null);
+
+    let mut set_up = cluster.cli(&format!("{manual}/consul-setup.sh"));
+    set_up.env("METHOD", "expiring").env("MAX_TOKEN_TTL", "12h");
+    run(set_up.arg("http://127.0.0.1:4646/.well-known/jwks.json"));
+    assert_eq!(cluster.consul.get("acl/auth-method/expiring")["MaxTokenTTL"], "12h0m0s");
 }

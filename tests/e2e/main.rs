@@ -9,6 +9,7 @@ mod daemon;
 mod defaults;
 mod delivery;
 mod doctor;
+mod endpoint;
 mod examples;
 mod faults;
 mod fleet;
