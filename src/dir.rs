@@ -1,10 +1,11 @@
 //! Files below a directory that tasks can write to. Every name there is hostile: no link is
 //! followed, no FIFO blocks us, and nothing is read without a limit.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{File, FileType, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
@@ -186,6 +187,13 @@ impl Dir {
     pub fn remove(&self, path: &str) {
         let _ = split(path.as_ref())
             .and_then(|(parent, name)| Ok(unlinkat(self.enter(parent)?, name, AtFlags::empty())?));
+    }
+
+    /// Without `.` and `..`, and with names that are not UTF-8. None if the directory cannot be read.
+    pub fn entries(&self) -> impl Iterator<Item = OsString> + use<> {
+        let entries = rustix::fs::Dir::read_from(&self.fd).into_iter().flatten().map_while(Result::ok);
+        let names = entries.map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned());
+        names.filter(|name| name != "." && name != "..")
     }
 
     pub fn names(&self) -> Result<impl Iterator<Item = String> + use<>> {

@@ -31,7 +31,7 @@ options! {
         unveil_paths: Vec<Unveil>,
         /// Lets a job name host paths with `unveil`.
         unveil_by_task: bool = false,
-        /// The ids given to tasks that have no user from the job or from Nomad.
+        /// The ids given to tasks whose job names no user.
         dynamic_uids: IdRanges = "90000-99999",
         /// User ids that no job may name, such as `"1-999,5000"`.
         denied_host_uids: IdRanges = "",

@@ -60,6 +60,7 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
     let job = if task.job_id.is_empty() { task.job_name } else { task.job_id };
     Ok(Spec {
         id: task.id,
+        group: task.task_group_name,
         dir: TaskDir { alloc_dir: task.alloc_dir.into(), task: task.name.clone() },
         owner: Owner {
             node_id: task.node_id,

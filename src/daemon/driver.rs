@@ -99,7 +99,8 @@ impl Driver for Service {
             ],
             mount_configs: if has_root { MountConfigs::AnyMounts } else { MountConfigs::NoMounts }.into(),
             disable_log_collection: options.log_collection == LogCollection::Driver,
-            dynamic_workload_users: rustix::process::geteuid().is_root(),
+            // Nomad's dynamic users are new for each allocation, and its own `artifact` cannot chown to them.
+            dynamic_workload_users: false,
         };
         Ok(Response::new(CapabilitiesResponse { capabilities: Some(capabilities) }))
     }

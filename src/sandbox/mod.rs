@@ -5,9 +5,12 @@
 
 mod cgroup;
 mod counter_file;
+mod data_owners;
 mod dns;
+mod handover;
 mod isolation;
 mod landlock;
+mod leases;
 mod link_guard;
 mod meter;
 mod mount_tree;
@@ -21,10 +24,12 @@ mod view;
 
 pub use cgroup::{Cgroup, Limits};
 pub use dns::Dns;
+pub use handover::hand_over;
 pub use isolation::Isolation;
+pub use leases::GroupKey;
 pub use meter::{Meter, Usage};
 pub use mounts::EmptyMountNs;
 pub use plan::Plan;
 pub use recipe::Sandbox;
 pub use request::{SandboxRequest, Volume};
-pub use user::{User, Users};
+pub use user::{User, UserRequest, Users};

@@ -16,6 +16,7 @@
 //! tasks/<id>/exit.json         how it ended, written by its supervisor
 //! tasks/<id>/stop.json         a stop that has begun and not reached the supervisor
 //! users/<uid>                  a link to the directory of the task that has this id
+//! users/<uid>.<group>.<random> the same, for an id that a group's tasks share
 //! ```
 
 mod common;

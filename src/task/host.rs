@@ -18,6 +18,7 @@ use crate::proxy::{Endpoints, Forwarder, Upstream};
 use crate::sandbox::{EmptyMountNs, Isolation, Users};
 use crate::sockets::Sockets;
 use crate::state::{self, TASKS, USERS};
+use crate::supervisor::EXIT_FILE;
 use crate::task_dir::Overwrites;
 use crate::time::{Pacer, Rate};
 
@@ -81,6 +82,14 @@ impl Host {
 
     pub(super) fn run_dir(&self, key: &str) -> PathBuf {
         self.state_dir.join(TASKS).join(key)
+    }
+
+    /// Blocks. Whether a task of this allocation has been started and has recorded no exit.
+    pub(super) fn has_live_run(&self, alloc_id: &str) -> bool {
+        let Ok(runs) = std::fs::read_dir(self.state_dir.join(TASKS)) else { return true };
+        runs.flatten().any(|run| {
+            run.file_name().to_string_lossy().starts_with(alloc_id) && !run.path().join(EXIT_FILE).exists()
+        })
     }
 
     /// Made for the first task that needs it, so that a node that cannot make it still serves companions.

@@ -28,7 +28,7 @@ use super::{environment, token_spec};
 use crate::config::{LogCollection, Signal};
 use crate::credential::{Area, Registry};
 use crate::fault::Cause;
-use crate::sandbox::{Cgroup, Meter, Plan, SandboxRequest, Usage, User};
+use crate::sandbox::{self, Cgroup, GroupKey, Meter, Plan, SandboxRequest, Usage, User, UserRequest};
 use crate::state::{
     IssuedToken, ProcessRecord, Records, RunKind, STOP_FILE, StopRecord, TokenRecord, TokenSpec,
 };
@@ -109,9 +109,20 @@ fn plan(host: &Host, spec: &Spec, account: Option<User>) -> Result<(Plan, TokenS
         "a task on this driver keeps its own token: remove it from the companion's serve"
     );
     let task_dir = spec.dir.path();
+    let wanted_user = UserRequest {
+        name: &spec.user,
+        account,
+        task_dir: &task_dir,
+        group: GroupKey::new(&spec.owner.namespace, &spec.owner.job, &spec.group),
+        volumes: &spec.volumes,
+    };
+    let (user, advice) = host.users.resolve(wanted_user, &host.options)?;
+    if let Some(advice) = advice {
+        host.events.emit(&spec.owner.alloc_id, &spec.dir.task, advice);
+    }
     let request = SandboxRequest {
         options: &spec.options,
-        user: host.users.resolve(&spec.user, account, &task_dir, &host.options)?,
+        user,
         task_dir: &task_dir,
         cgroup: Cgroup::find(&spec.cpuset_cgroup, &spec.owner.alloc_id, &spec.dir.task),
         network: spec.network.clone(),
@@ -254,6 +265,13 @@ fn spawn_supervisor(run: &Run, spec: &Spec, launch: &Launch) -> Result<Superviso
     if let Some(cgroup) = &launch.plan.cgroup {
         cgroup.limit(&spec.limits)?;
     }
+    let (host, task_dir) = (&run.host, spec.dir.path());
+    let mut ids_in_use = host.users.sibling_ids(&task_dir);
+    ids_in_use.retain(|id| *id != launch.plan.user.uid);
+    if !ids_in_use.is_empty() && !host.has_live_run(&spec.owner.alloc_id) {
+        ids_in_use.clear();
+    }
+    sandbox::hand_over(&task_dir, &launch.plan.user, &ids_in_use, &host.options)?;
     task_dir::make_executable(&spec.dir, launch.argv[0].as_ref());
     let spawn = || {
         run.store_record()?;

@@ -13,6 +13,7 @@ pub struct Spec {
     /// New for each start: `<allocation>/<task>/<random>`.
     pub id: String,
     pub owner: Owner,
+    pub group: String,
     pub dir: TaskDir,
     pub options: TaskOptions,
     pub env: Variables,

@@ -6,6 +6,7 @@ mod support;
 
 mod companion;
 mod daemon;
+mod data;
 mod defaults;
 mod delivery;
 mod doctor;
@@ -13,6 +14,7 @@ mod endpoint;
 mod examples;
 mod faults;
 mod fleet;
+mod like_exec;
 mod limits;
 mod links;
 mod logs;

@@ -49,7 +49,8 @@ fn a_task_reaches_nothing_of_anothers(setup: Setup) {
             alloc.sh("t", "grep -E '^(Cap|NoNewPrivs)' /proc/self/status | cut -f2 | sort -u"),
             "0000000000000000\n1"
         );
-        assert_eq!(alloc.sh("t", "id -u") == alloc.sh("sibling", "id -u"), job == "same");
+        assert_eq!(alloc.sh("t", "id -u"), alloc.sh("sibling", "id -u"));
+        assert_ne!(alloc.sh("t", "id -u"), stranger.sh("t", "id -u"));
         assert_ne!(
             alloc.sh("t", "readlink /proc/self/ns/ipc"),
             alloc.sh("sibling", "readlink /proc/self/ns/ipc")

@@ -1,0 +1,169 @@
+//! The same jobs under Nomad's `exec` driver and under this one.
+
+use std::fs;
+
+use crate::support::*;
+
+/// `exec` would copy gigabytes for each task. BusyBox's shell has all that the cases run built in.
+const SMALL_CHROOT: &str = r#"chroot_env {
+"/usr/bin/busybox" = "/usr/bin/busybox"
+"/etc/passwd" = "/etc/passwd"
+"/etc/hosts" = "/etc/hosts"
+}"#;
+const DRIVERS: [&str; 2] = ["exec", "keeper"];
+
+/// In `group` and `task`, DRIVER stands for the driver's name, so that each has volumes of its own.
+#[derive(Default)]
+struct Case {
+    name: &'static str,
+    group: String,
+    task: String,
+    prestart: Option<&'static str>,
+    script: &'static str,
+    prints: &'static str,
+    /// Run by a second version of the job, with what that prints.
+    update: Option<(&'static str, &'static str)>,
+}
+
+fn template(destination: &str, perms: &str, data: &str) -> String {
+    format!("template {{\ndestination = {destination:?}\nperms = {perms:?}\ndata = {data:?}\n}}\n")
+}
+
+pub fn volume(source: &str) -> String {
+    format!("volume \"v\" {{\ntype = \"host\"\nsource = {source:?}\n}}\n")
+}
+
+pub fn mount(destination: &str, more: &str) -> String {
+    format!("volume_mount {{\nvolume = \"v\"\ndestination = {destination:?}\n{more}\n}}\n")
+}
+
+/// Makes each in `/run/volumes`, open to all, and returns the agent's configuration.
+pub fn host_volumes(names: &[&str]) -> String {
+    let mut blocks = String::new();
+    for name in names {
+        shell(&format!("mkdir -p -m 777 /run/volumes/{name}"));
+        blocks += &format!("host_volume {name:?} {{ path = \"/run/volumes/{name}\" }}\n");
+    }
+    format!("client {{\n{blocks}}}")
+}
+
+fn file_cases() -> Vec<Case> {
+    vec![
+        Case {
+            name: "private-data-on-a-volume",
+            group: volume("DRIVER"),
+            task: mount("/data", ""),
+            script: "mkdir -m 700 /data/db && echo one > /data/db/file",
+            update: Some(("echo two >> /data/db/file; cat /data/db/file", "one two")),
+            ..Case::default()
+        },
+        Case {
+            name: "sticky-disk",
+            group: "ephemeral_disk { sticky = true }".into(),
+            script: "echo one | tee /alloc/data/state > /local/state",
+            update: Some((
+                "for f in /alloc/data/state /local/state; do echo two >> $f; cat $f; done",
+                "one two one two",
+            )),
+            ..Case::default()
+        },
+        Case {
+            name: "directory-of-a-prestart-task",
+            prestart: Some("mkdir /alloc/data/db"),
+            script: "echo written > /alloc/data/db/file; cat /alloc/data/db/file",
+            prints: "written",
+            ..Case::default()
+        },
+        Case {
+            name: "private-templates",
+            task: template("local/app/conf", "600", "read\n")
+                + &template("secrets/key", "400", "secret\n")
+                + &template("local/run", "700", "#!/usr/bin/busybox sh\necho ran\n"),
+            script: "cat /local/app/conf /secrets/key; /local/run; touch /local/app/new; chmod 640 /local/app/conf",
+            prints: "read secret ran",
+            ..Case::default()
+        },
+        Case {
+            name: "artifacts",
+            task: "artifact {\nsource = \"http://127.0.0.1:8099/app.tar.gz\"\nchown = true\n}\n\
+                artifact {\nsource = \"http://127.0.0.1:8099/app.tar.gz\"\ndestination = \"local/plain\"\n}"
+                .into(),
+            script: "for d in /local/app /local/plain/app; do cat $d/file; mv $d/file $d/moved; done",
+            prints: "packed packed",
+            ..Case::default()
+        },
+    ]
+}
+
+impl Case {
+    fn group(&self, driver: &'static str, script: &str) -> String {
+        let task = |name, script: &str| {
+            Task::program(name, "/usr/bin/busybox", &["sh", "-c", script]).anonymous().driver(driver)
+        };
+        // To a file, so that no case depends on when logs are flushed.
+        let main =
+            format!("({script}) > /alloc/tmp/draft 2>&1; mv /alloc/tmp/draft /alloc/tmp/out; exec sleep 999");
+        let mut tasks = vec![task("t", &main).with(&self.task).with("kill_signal = \"SIGKILL\"")];
+        if let Some(script) = self.prestart {
+            tasks.push(task("first", script).lifecycle("prestart", false));
+        }
+        group("g", &self.group, &tasks).replace("DRIVER", driver)
+    }
+
+    fn submit(&self, cluster: &Cluster, driver: &'static str, script: &str) -> String {
+        cluster.submit(&job(&format!("{}-{driver}", self.name), &[self.group(driver, script)]))
+    }
+}
+
+/// The words that the script printed, or why the task did not run.
+fn outcome(alloc: &Alloc) -> String {
+    until(|| alloc.path("alloc/tmp/out").exists() || alloc.state("t")["State"] == "dead");
+    match fs::read_to_string(alloc.path("alloc/tmp/out")) {
+        Ok(output) => Vec::from_iter(output.split_whitespace()).join(" "),
+        Err(_) => alloc.failure("t"),
+    }
+}
+
+e2e!(a_job_does_what_it_does_under_exec);
+fn a_job_does_what_it_does_under_exec(setup: Setup) {
+    let volumes = host_volumes(&["exec", "keeper", "files"]);
+    shell(
+        "mkdir -p /run/www/app && cd /run/www && echo packed > app/file && chmod 600 app/file && tar czf app.tar.gz app
+        echo mounted > /run/volumes/files/file; busybox httpd -p 127.0.0.1:8099 >/dev/null 2>&1",
+    );
+    let cluster = setup
+        .driver_logs()
+        .file("nomad.d/volumes.hcl", &volumes)
+        .file("nomad.d/chroot.hcl", &format!("client {{\n{SMALL_CHROOT}\n}}"))
+        .start();
+
+    let cases = file_cases();
+    let mut runs = Vec::new();
+    for case in &cases {
+        for driver in DRIVERS {
+            runs.push((case, driver, case.submit(&cluster, driver, case.script)));
+        }
+    }
+    let mut differences = Vec::new();
+    let mut compare = |job: &str, alloc: &Alloc, expected: &str| {
+        let seen = outcome(alloc);
+        if seen != expected {
+            differences.push(format!("{job}: expected {expected:?}, but got {seen:?}"));
+        }
+    };
+    let mut updates = Vec::new();
+    for (case, driver, job) in &runs {
+        let alloc = cluster.allocs(job, 1).remove(0);
+        compare(job, &alloc, case.prints);
+        if let Some((script, prints)) = case.update {
+            case.submit(&cluster, driver, script);
+            updates.push((job, alloc.id, prints));
+        }
+    }
+    for (job, old_id, prints) in updates {
+        let alloc =
+            until_some(|| cluster.allocs(job, 1).into_iter().map(|one| one.id).find(|id| *id != old_id));
+        compare(job, &Alloc { id: alloc, cluster: &cluster }, prints);
+    }
+    assert!(differences.is_empty(), "{differences:#?}");
+}
