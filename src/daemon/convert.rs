@@ -12,7 +12,7 @@ use crate::state::Owner;
 use crate::supervisor::Exit;
 use crate::task::{Port, Spec, StartError};
 use crate::task_dir::TaskDir;
-use crate::wire::driver::{ExitResult, TaskConfig, TaskHandle, TaskState};
+use crate::wire::driver::{ExitResult, Mount, TaskConfig, TaskHandle, TaskState};
 use crate::wire::hclspec::{self, spec::Block};
 use crate::wire::{google, structs};
 
@@ -43,17 +43,18 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
     let resources = task.resources.unwrap_or_default();
     let memory = resources.allocated_resources.and_then(|allocated| allocated.memory).unwrap_or_default();
     let linux = resources.linux_resources.unwrap_or_default();
-    let volume = |host_path: String, task_path: String, is_writable| Volume {
-        host_path: host_path.into(),
-        task_path: task_path.into(),
-        is_writable,
-    };
-    let mounts =
-        task.mounts.into_iter().map(|mount| volume(mount.host_path, mount.task_path, !mount.readonly));
-    let devices = task
-        .devices
-        .into_iter()
-        .map(|one| volume(one.host_path, one.task_path, one.cgroup_permissions != "r"));
+    let mut volumes = task.mounts.into_iter().map(volume).collect::<Result<Vec<_>>>()?;
+    volumes.extend(task.devices.into_iter().map(|device| Volume {
+        host_path: device.host_path.into(),
+        task_path: device.task_path.into(),
+        is_writable: device.cgroup_permissions != "r",
+        follows_host_mounts: false,
+    }));
+    let network = task.network_isolation_spec.filter(|network| !network.path.is_empty());
+    let has_low_port = resources.ports.iter().any(|port| {
+        let is_mapped = network.is_some() && port.to > 0;
+        (1..1024).contains(if is_mapped { &port.to } else { &port.value })
+    });
     let ports = resources.ports.into_iter().filter_map(|port| {
         Some((port.label, Port { address: port.host_ip, number: port.value.try_into().ok()? }))
     });
@@ -80,13 +81,29 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
             cpus: linux.cpuset_cpus,
         },
         cpuset_cgroup: linux.cpuset_cgroup.into(),
-        network: task
-            .network_isolation_spec
-            .filter(|network| !network.path.is_empty())
-            .map(|network| network.path.into()),
+        network: network.map(|network| network.path.into()),
         dns: task.dns.map(|dns| Dns { servers: dns.servers, searches: dns.searches, options: dns.options }),
-        volumes: mounts.chain(devices).collect(),
+        has_low_port,
+        volumes,
         ports: ports.collect(),
+    })
+}
+
+fn volume(mount: Mount) -> Result<Volume> {
+    let path = &mount.task_path;
+    ensure!(
+        mount.selinux_label.is_empty(),
+        "keeper does not relabel the volume at {path:?}: remove selinux_label, and label the volume on the host"
+    );
+    ensure!(
+        ["", "private", "host-to-task"].contains(&&*mount.propagation_mode),
+        "a sandboxed task cannot mount anything in the volume at {path:?}: set propagation_mode = \"host-to-task\""
+    );
+    Ok(Volume {
+        host_path: mount.host_path.into(),
+        task_path: mount.task_path.into(),
+        is_writable: !mount.readonly,
+        follows_host_mounts: mount.propagation_mode == "host-to-task",
     })
 }
 

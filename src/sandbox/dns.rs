@@ -1,6 +1,26 @@
-//! A group's `dns` block, as a `resolv.conf`.
+//! A task's `resolv.conf`: the host's, or one made from the group's `dns` block.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
+
+pub(super) const RESOLV_CONF: &str = "/etc/resolv.conf";
+/// Where systemd-resolved lists the servers that it asks itself.
+const UPSTREAM_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
+
+/// The host's file that suits a task. From a network of its own, it cannot reach the host's loopback.
+pub(super) fn host_resolv_conf(has_own_network: bool) -> &'static Path {
+    if has_own_network && Path::new(UPSTREAM_RESOLV_CONF).exists() {
+        let conf = fs::read_to_string(RESOLV_CONF).unwrap_or_default();
+        let mut servers = conf.lines().filter_map(|line| line.strip_prefix("nameserver"));
+        if servers.all(|server| server.trim().parse::<IpAddr>().is_ok_and(|address| address.is_loopback())) {
+            return Path::new(UPSTREAM_RESOLV_CONF);
+        }
+    }
+    Path::new(RESOLV_CONF)
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Dns {

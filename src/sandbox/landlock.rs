@@ -9,6 +9,7 @@ use landlock::{
     RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
+use super::host_files::COPIES_DIR;
 use super::isolation::Isolation;
 use super::plan::Plan;
 use super::view::TASK_DIR;
@@ -26,6 +27,17 @@ pub(super) fn file_rules(plan: &Plan) -> Result<RulesetCreated> {
     if has_own_root {
         for path in [TASK_DIR, "/alloc", "/tmp", "/dev/shm"] {
             allow(&mut rules, PathFd::new(path)?, rights(Access::ALL))?;
+        }
+        let optional = [
+            (view.has_run, "/run", Access::ALL),
+            (view.has_var_tmp, "/var/tmp", Access::ALL),
+            (view.has_sys, "/sys", Access::READ),
+            (!view.host_files.is_empty(), COPIES_DIR, Access::READ),
+        ];
+        for (is_there, path, access) in optional {
+            if is_there {
+                allow(&mut rules, PathFd::new(path)?, rights(access))?;
+            }
         }
         allow(&mut rules, PathFd::new("/")?, AccessFs::ReadDir.into())?;
         allow(&mut rules, PathFd::new("/dev/pts")?, rights(Access { write: true, ..Access::READ }))?;

@@ -16,6 +16,8 @@ const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
     .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
     .union(OpenTreeFlags::AT_EMPTY_PATH);
 
+pub(super) const INERT: Attributes = Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV);
+
 /// A detached copy of the mounts at and below `source`. Nothing that we mount on it reaches the host.
 pub(super) fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
     let tree = open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?;
@@ -28,12 +30,22 @@ pub(super) fn copy(source: impl AsFd, access: Access) -> Result<OwnedFd> {
     Ok(tree)
 }
 
+/// Keeps later mounts on the host out of a copy.
+pub(super) fn make_private(tree: &OwnedFd) -> Result<()> {
+    Ok(sys::restrict_mounts(tree.as_fd(), Attributes::empty(), MountPropagationFlags::PRIVATE)?)
+}
+
 /// Like [`copy`], but read-only, and later mounts on the host do not reach it.
 pub(super) fn copy_private(source: impl AsFd) -> Result<OwnedFd> {
     let tree = open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?;
     let attributes = Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_RDONLY;
     sys::restrict_mounts(tree.as_fd(), attributes, MountPropagationFlags::PRIVATE)?;
     Ok(tree)
+}
+
+/// A detached copy of the mounts at and below `source`, each as writable as it is.
+pub(super) fn copy_all(source: impl AsFd) -> Result<OwnedFd> {
+    Ok(open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?)
 }
 
 /// A detached copy of `source` as it is, without the mounts below it.

@@ -7,19 +7,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::OFlags;
 use rustix::mount::{
     MountAttrFlags as Attributes, MountFlags, MountPropagationFlags, UnmountFlags, mount_change,
     mount_remount, unmount,
 };
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use super::host_files::{COPIES_DIR, HostFiles};
 use super::link_guard::{self, Pins};
-use super::mount_tree::{attach, copy, copy_one, copy_private, fresh, is_dir};
+use super::mount_point::MountPoints;
+use super::mount_tree::{INERT, attach, copy, copy_one, copy_private, fresh, make_private};
 use super::shm::ShmDir;
 use super::view::{TASK_DIR, View};
 use crate::config::Access;
-use crate::dir::{Dir, Ownership, is_missing};
+use crate::dir::{Dir, Ownership};
+use crate::sys::path_of;
 
 const LINKS: [(&str, &str); 7] = [
     ("/local", "task/local"),
@@ -31,7 +33,15 @@ const LINKS: [(&str, &str); 7] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-const INERT: Attributes = Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV);
+/// As container runtimes hide them: firmware tables, and power readings that give away what the CPU works on.
+const HIDDEN_IN_SYS: [&str; 2] = ["/sys/firmware", "/sys/devices/virtual/powercap"];
+
+/// What the supervisor looks after while the task runs.
+#[derive(Default)]
+pub(super) struct Root {
+    pub shm_dirs: Vec<ShmDir>,
+    pub host_files: Option<HostFiles>,
+}
 
 /// A mount namespace with nothing in it. Each task's is a copy of this one, since the host's has two
 /// mounts for every task, and copying those would make each start slower than the last.
@@ -51,10 +61,11 @@ impl EmptyMountNs {
 }
 
 /// The caller has a PID namespace of its own.
-pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<ShmDir> {
+pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) -> Result<Root> {
     // This changes a mount of the host's, so it must precede any change of namespace.
     link_guard::guard_secrets(&Dir::open(&view.task_dir)?).context("cannot guard secrets/ against links")?;
-    if view.has_extra_grants {
+    let host_root = File::open("/")?;
+    if view.extra_grants().next().is_some() {
         // A pinned mount namespace, such as snapd's in /run, cannot be moved, and this copy leaves it out.
         unshare(CloneFlags::CLONE_NEWNS)?;
     }
@@ -74,15 +85,31 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
             Path::new("/dev/pts"),
         ),
     ];
+    if view.has_var_tmp {
+        trees.push((copy(task_dir.enter("tmp")?, Access::ALL)?, Path::new("/var/tmp")));
+    }
+    if view.has_sys {
+        // A new mount shows the network that we have joined, and none of the host's mounts below /sys.
+        let attributes = INERT | Attributes::MOUNT_ATTR_NOEXEC | Attributes::MOUNT_ATTR_RDONLY;
+        trees.push((fresh("sysfs", &[], attributes)?, Path::new("/sys")));
+        for path in HIDDEN_IN_SYS.map(Path::new) {
+            if path.exists() {
+                trees.push((empty_dir()?, path));
+            }
+        }
+    }
     for grant in &view.grants {
         let tree =
             copy(grant.open()?, grant.access).with_context(|| format!("cannot mount {:?}", grant.source))?;
+        if !grant.follows_host_mounts {
+            make_private(&tree)?;
+        }
         trees.push((tree, &grant.target));
     }
     // Nomad keeps the task's Vault token in `private`, for its own use.
     let private = Path::new(TASK_DIR).join("private");
     for mask in view.masks.iter().chain([&private]) {
-        trees.push((fresh("tmpfs", &[("mode", "0755")], INERT | Attributes::MOUNT_ATTR_RDONLY)?, mask));
+        trees.push((empty_dir()?, mask));
     }
 
     move_into_link_name_space(empty_ns.as_fd(), Some(LinkNameSpaceType::Mount))
@@ -95,20 +122,47 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     }
     task_pins.mount(&root, TASK_DIR)?;
     alloc_pins.mount(&root, "/alloc")?;
-    mount_at(&root, &task_tree, Path::new(TASK_DIR))?;
+    let mut points = MountPoints::new(&root, view);
+    points.mount(&task_tree, Path::new(TASK_DIR))?;
     link_guard::follow_links_in(&Path::new(TASK_DIR).join("secrets"))?;
-    let shm = fresh("tmpfs", &[("mode", "1777")], INERT)?;
-    mount_at(&root, &shm, Path::new("/dev/shm"))?;
-    let shm_dir = ShmDir(copy_one(&shm)?);
+    let mut shm_dirs = vec![mount_shm_dir(&mut points, "/dev/shm")?];
+    if view.has_run {
+        shm_dirs.push(mount_shm_dir(&mut points, "/run")?);
+    }
     for (tree, target) in &trees {
-        mount_at(&root, tree, target)
+        points
+            .mount(tree, target)
             .with_context(|| format!("cannot mount at {target:?}; choose another destination"))?;
     }
     for (link, target) in LINKS {
         symlink(target, link).with_context(|| format!("cannot make {link}; mount nothing over it"))?;
     }
-    mount_remount("/", MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, "")?;
-    Ok(shm_dir)
+    for (link, target) in &view.links {
+        points.link(link, target).with_context(|| format!("cannot link {link:?} to {target:?}"))?;
+    }
+
+    let mut host_files = None;
+    if !view.host_files.is_empty() {
+        // This second mount stays writable for us when the task's root no longer is.
+        let copies = copy_one(root.make(Path::new(COPIES_DIR).strip_prefix("/")?, Ownership::public())?)?;
+        host_files = Some(HostFiles::copy(host_root, Dir::open(&path_of(&copies))?, &view.host_files)?);
+    }
+    let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+    for cover in &points.covers {
+        mount_remount(path_of(&root.enter(cover)?), read_only, "")?;
+    }
+    mount_remount("/", read_only, "")?;
+    Ok(Root { shm_dirs, host_files })
+}
+
+fn empty_dir() -> Result<OwnedFd> {
+    fresh("tmpfs", &[("mode", "0755")], INERT | Attributes::MOUNT_ATTR_RDONLY)
+}
+
+fn mount_shm_dir(points: &mut MountPoints, path: &str) -> Result<ShmDir> {
+    let tmpfs = fresh("tmpfs", &[("mode", "1777")], INERT)?;
+    points.mount(&tmpfs, Path::new(path))?;
+    Ok(ShmDir(copy_one(&tmpfs)?))
 }
 
 /// Does by mounts what Landlock otherwise adds to a root of the task's own.
@@ -132,19 +186,4 @@ fn replace_root() -> Result<()> {
     rustix::process::fchdir(&tmpfs)?;
     rustix::process::pivot_root(".", ".").context("cannot change the root")?;
     Ok(unmount(".", UnmountFlags::DETACH)?)
-}
-
-/// The way to `target` may lead through directories that a task can write, so it goes by descriptor.
-fn mount_at(root: &Dir, tree: &OwnedFd, target: &Path) -> Result<()> {
-    let target = target.strip_prefix("/")?;
-    if is_dir(tree)? {
-        return attach(tree, root.make(target, Ownership::public())?);
-    }
-    let (parent, name) = target.parent().zip(target.file_name()).context("it names no file")?;
-    let parent = root.make(parent, Ownership::public())?;
-    let point = match parent.open_entry(name, OFlags::PATH) {
-        Err(error) if is_missing(&error) => parent.open_entry(name, OFlags::CREATE | OFlags::EXCL)?,
-        present => present?,
-    };
-    attach(tree, point)
 }

@@ -44,12 +44,17 @@ impl Plan {
         );
         let view = View::new(isolation, &request, grants, state_dir)?;
         let home = if isolation == Isolation::Full { Path::new(TASK_DIR) } else { request.task_dir };
+        let mut capabilities = capabilities(options, &grants.allow_caps)?;
+        let is_dropped = options.cap_drop.iter().any(|one| one.0.contains(CapabilitySet::NET_BIND_SERVICE));
+        if request.has_low_port && !is_dropped && rustix::process::geteuid().is_root() {
+            capabilities |= CapabilitySet::NET_BIND_SERVICE;
+        }
         Ok(Self {
             isolation,
             view,
             home: home.into(),
             work_dir: options.work_dir.clone().unwrap_or_else(|| ".".into()),
-            capabilities: capabilities(options, &grants.allow_caps)?.bits(),
+            capabilities: capabilities.bits(),
             oom_score_adj: options.oom_score_adj,
             user: request.user,
             cgroup: request.cgroup,

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use landlock::RulesetCreated;
@@ -17,9 +18,8 @@ use super::counter_file::CounterFile;
 use super::isolation::Isolation;
 use super::landlock as rules;
 use super::mount_tree;
-use super::mounts::{self, EmptyMountNs};
+use super::mounts::{self, EmptyMountNs, Root};
 use super::plan::Plan;
-use super::shm::ShmDir;
 use super::user::User;
 use crate::sys;
 
@@ -29,8 +29,8 @@ pub struct Sandbox {
     isolation: Isolation,
     /// A `/proc` that we can write to, even where the task's is read-only.
     proc: OwnedFd,
-    /// `None` unless the task has a root and an IPC namespace of its own.
-    shm_dir: Option<ShmDir>,
+    /// Empty unless the task has a root of its own.
+    root: Root,
     work_dir: PathBuf,
     capabilities: CapabilitySet,
     oom_score_adj: i32,
@@ -62,10 +62,10 @@ impl Sandbox {
             join_network(network)
                 .with_context(|| format!("cannot join the group's network at {network:?}"))?;
         }
-        let mut shm_dir = None;
+        let mut root = Root::default();
         if plan.isolation == Isolation::Full {
             unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")?;
-            shm_dir = Some(mounts::enter_new_root(&plan.view, empty_ns)?);
+            root = mounts::enter_new_root(&plan.view, empty_ns)?;
         }
         let mut proc = OwnedFd::from(File::open("/proc")?);
         let mut uses_landlock = plan.isolation != Isolation::Off;
@@ -87,7 +87,7 @@ impl Sandbox {
         Ok(Self {
             isolation: plan.isolation,
             proc,
-            shm_dir,
+            root,
             file_rules,
             capabilities: CapabilitySet::from_bits_retain(plan.capabilities),
             oom_score_adj: plan.oom_score_adj,
@@ -100,14 +100,23 @@ impl Sandbox {
     }
 
     /// Between two runs of the process, drops what a restart by Nomad would drop with the whole sandbox:
-    /// `/dev/shm`, System V objects and POSIX message queues. They count against the task's memory.
+    /// `/dev/shm`, `/run`, System V objects and POSIX message queues. They count against the task's memory.
     pub fn reset(&self) -> Result<()> {
-        let Some(shm_dir) = &self.shm_dir else { return Ok(()) };
-        shm_dir.clear()?;
+        if self.isolation != Isolation::Full {
+            return Ok(());
+        }
+        for dir in &self.root.shm_dirs {
+            dir.clear()?;
+        }
         // The kernel frees an abandoned IPC namespace some time later, when the new process may already
         // need the memory. This setting frees the shared segments now.
         let _ = self.write_proc("sys/kernel/shm_rmid_forced", 1);
         unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")
+    }
+
+    /// Passes on the host's changes to `resolv.conf` and `hosts`. Returns when to call it again.
+    pub fn refresh_host_files(&mut self) -> Option<Duration> {
+        Some(self.root.host_files.as_mut()?.refresh())
     }
 
     /// In a forked child, before it closes the supervisor's descriptors.

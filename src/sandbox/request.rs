@@ -14,6 +14,8 @@ pub struct SandboxRequest<'a> {
     pub cgroup: Option<Cgroup>,
     pub network: Option<PathBuf>,
     pub dns: Option<&'a Dns>,
+    /// Nomad gave the group a port below 1024 to listen on.
+    pub has_low_port: bool,
     pub volumes: &'a [Volume],
 }
 
@@ -23,4 +25,6 @@ pub struct Volume {
     pub host_path: PathBuf,
     pub task_path: PathBuf,
     pub is_writable: bool,
+    /// What the host mounts inside it later appears in the task too.
+    pub follows_host_mounts: bool,
 }

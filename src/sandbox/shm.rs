@@ -1,4 +1,4 @@
-//! A task's `/dev/shm`.
+//! A task's directories in memory: `/dev/shm` and `/run`.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -22,7 +22,7 @@ impl ShmDir {
             match removed {
                 // A volume is mounted there.
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
-                removed => removed.context("cannot empty /dev/shm")?,
+                removed => removed.context("cannot empty /dev/shm or /run")?,
             }
         }
         Ok(())

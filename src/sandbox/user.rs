@@ -22,6 +22,8 @@ use crate::config::PluginOptions;
 
 /// Nomad's `exec` driver runs tasks as this user, so it owns the data that they left.
 pub(super) const NOBODY: u32 = 65534;
+/// `transparent_proxy` exempts this user's traffic from its redirect, so a job may name it on any node.
+const PROXY_UID: u32 = 101;
 /// Those of Nomad's own dynamic users, which `exec2` and release 0.1 ran tasks as.
 const NOMADS_IDS: Range<u32> = 80_000..90_000;
 /// Above the usual timeouts of LDAP and SSSD.
@@ -219,11 +221,16 @@ impl User {
             return Ok(None);
         }
         let both = async { tokio::try_join!(ask_id("-u", name), ask_id("-G", name)) };
-        let (uids, groups) = tokio::time::timeout(LOOK_UP_TIMEOUT, both).await.with_context(|| {
+        let answers = tokio::time::timeout(LOOK_UP_TIMEOUT, both).await.with_context(|| {
             format!(
                 "the look-up of user {name:?} took over {LOOK_UP_TIMEOUT:?}; check this node's LDAP or SSSD"
             )
-        })??;
+        })?;
+        if answers.is_err() && name.parse() == Ok(PROXY_UID) {
+            let (uid, gid) = (PROXY_UID, NOBODY);
+            return Ok(Some(Self { name: name.to_owned(), uid, gid, groups: vec![gid], is_dynamic: false }));
+        }
+        let (uids, groups) = answers?;
         let (uid, gid) = uids.first().zip(groups.first()).context("`id` printed nothing")?;
         Ok(Some(Self { name: name.to_owned(), uid: *uid, gid: *gid, groups, is_dynamic: false }))
     }

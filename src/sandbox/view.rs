@@ -8,8 +8,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
+use super::dns::{RESOLV_CONF, host_resolv_conf};
 use super::isolation::Isolation;
 use super::request::{SandboxRequest, Volume};
+use super::{host_files, task_links};
 use crate::config::{Access, PluginOptions, Unveil};
 use crate::dir::open_without_links;
 
@@ -22,23 +24,32 @@ const PROGRAMS: [&str; 8] =
 const HARDWARE: [&str; 3] =
     ["/sys/devices/system/cpu", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage"];
 /// The rest of `/etc` stays hidden: agents' configuration there often holds tokens that anyone may read.
-const ETC: &str = "alternatives ca-certificates crypto-policies fonts gai.conf group host.conf hosts inputrc \
-    ld.so.cache localtime mime.types nsswitch.conf os-release passwd pki/ca-trust pki/java pki/tls/cert.pem \
-    pki/tls/certs pki/tls/openssl.cnf protocols resolv.conf services ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone";
+const ETC: &str = "alternatives ca-certificates crypto-policies debian_version fonts gai.conf group host.conf \
+    hostname hosts inputrc ld.so.cache ld.so.conf ld.so.conf.d locale.alias localtime lsb-release magic mime.types \
+    networks nsswitch.conf os-release passwd pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs \
+    pki/tls/openssl.cnf protocols redhat-release resolv.conf rpc services shells ssl/cert.pem ssl/certs \
+    ssl/openssl.cnf terminfo timezone";
 const ETC_PREFIXES: [&str; 3] = ["java", "python", "perl"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+/// A larger `hosts` file is mounted, since every task would hold its own copy in memory.
+const LARGEST_COPY: u64 = 256 * 1024;
 const DEVICE: Access = Access { write: true, ..Access::READ };
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct View {
     /// In the order of mounting.
     pub grants: Vec<Grant>,
-    /// Volumes or unveiled paths, beyond the defaults.
-    pub has_extra_grants: bool,
     /// Directories inside the grants that are covered up.
     pub masks: Vec<PathBuf>,
     /// Made for this task, in place of the host's.
     pub files: Vec<(PathBuf, String)>,
+    /// Symbolic links, each with its target.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// The host's files of which the task has a copy that is kept fresh.
+    pub host_files: Vec<PathBuf>,
+    pub has_run: bool,
+    pub has_var_tmp: bool,
+    pub has_sys: bool,
     pub task_dir: PathBuf,
 }
 
@@ -47,20 +58,22 @@ pub(super) struct Grant {
     pub source: PathBuf,
     pub target: PathBuf,
     pub access: Access,
-    /// `source` had no link in it when it was checked. The defaults are not checked, and may have links.
-    is_resolved: bool,
+    pub follows_host_mounts: bool,
+    /// A volume or an unveiled path, whose `source` had no link in it when it was checked. The defaults are
+    /// not checked, and may have links.
+    is_extra: bool,
 }
 
 impl Grant {
     fn in_place(path: impl Into<PathBuf>, access: Access) -> Self {
         let source = path.into();
-        Self { target: source.clone(), source, access, is_resolved: false }
+        Self { target: source.clone(), source, access, follows_host_mounts: true, is_extra: false }
     }
 
     /// Another task may have put a link in the way since the check, and that could lead to a hidden
     /// directory. So a path that was resolved is opened without following any.
     pub fn open(&self) -> Result<OwnedFd> {
-        if self.is_resolved {
+        if self.is_extra {
             return open_without_links(&self.source);
         }
         let opened = rustix::fs::open(&self.source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
@@ -90,7 +103,6 @@ impl View {
             grant.source.exists() && !view.files.iter().any(|(path, _)| *path == grant.target)
         });
 
-        let defaults = view.grants.len();
         let hidden = hidden_dirs(request.task_dir, state_dir);
         for unveil in &operator.unveil_paths {
             if !view.shows(unveil, isolation) {
@@ -107,14 +119,31 @@ impl View {
                 view.unveil(unveil, &hidden)?;
             }
         }
-        for Volume { host_path, task_path, is_writable } in request.volumes {
+        for Volume { host_path, task_path, is_writable, follows_host_mounts } in request.volumes {
             let source = host_path
                 .canonicalize()
                 .with_context(|| format!("the volume at {host_path:?} is missing"))?;
             let access = if *is_writable { Access::ALL } else { Access::RUN };
-            view.grants.push(Grant { source, target: mount_point(task_path), access, is_resolved: true });
+            let target = mount_point(task_path);
+            ensure!(
+                target != Path::new("/"),
+                "a volume cannot be the task's root; choose another destination"
+            );
+            // A volume at `/etc` stands in for all that we would have put there.
+            view.remove(|path| path.starts_with(&target));
+            view.grants.push(Grant {
+                source,
+                target,
+                access,
+                follows_host_mounts: *follows_host_mounts,
+                is_extra: true,
+            });
         }
-        view.has_extra_grants = view.grants.len() > defaults;
+        if isolation == Isolation::Full {
+            view.add_standard_dirs(operator);
+            view.link_changing_files(request);
+            task_links::add_to(&mut view)?;
+        }
         view.grants.sort_by_key(|grant| grant.target.components().count());
 
         for Grant { source, target, .. } in &view.grants {
@@ -129,6 +158,82 @@ impl View {
         Ok(view)
     }
 
+    pub fn extra_grants(&self) -> impl Iterator<Item = &Grant> {
+        self.grants.iter().filter(|grant| grant.is_extra)
+    }
+
+    /// Where the grants, files and links are in the task's root.
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        let grants = self.grants.iter().map(|grant| &grant.target);
+        grants.chain(self.files.iter().map(|(path, _)| path)).chain(self.links.iter().map(|(path, _)| path))
+    }
+
+    /// Removes only what the task gets by default.
+    pub fn remove(&mut self, is_replaced: impl Fn(&Path) -> bool) {
+        self.grants.retain(|grant| grant.is_extra || !is_replaced(&grant.target));
+        self.files.retain(|(path, _)| !is_replaced(path));
+        self.links.retain(|(path, _)| !is_replaced(path));
+    }
+
+    /// Whether the nearest grant above `path` is one of the defaults, such as `/usr`.
+    pub fn is_in_system_dir(&self, path: &Path) -> bool {
+        let above =
+            self.grants.iter().filter(|grant| path != grant.target && path.starts_with(&grant.target));
+        above.max_by_key(|grant| grant.target.components().count()).is_some_and(|grant| !grant.is_extra)
+    }
+
+    fn is_in_extra_grant(&self, path: impl AsRef<Path>) -> bool {
+        self.extra_grants().any(|grant| path.as_ref().starts_with(&grant.target))
+    }
+
+    fn add_standard_dirs(&mut self, operator: &PluginOptions) {
+        self.has_run = self.can_be_writable("/run");
+        self.has_var_tmp = self.can_be_writable("/var/tmp");
+        // A grant below /sys may need a mount point that only the host's mounts there have.
+        self.has_sys =
+            operator.unveil_defaults && !self.extra_grants().any(|grant| grant.target.starts_with("/sys"));
+        for (link, target) in [("/var/run", "/run"), ("/etc/mtab", "/proc/self/mounts")] {
+            if !self.is_in_extra_grant(link) && !self.paths().any(|path| path.starts_with(link)) {
+                self.links.push((link.into(), target.into()));
+            }
+        }
+    }
+
+    /// Landlock's rights on a directory hold for all below it, so they must not exceed a grant there.
+    fn can_be_writable(&self, dir: &str) -> bool {
+        let mut inside = self.extra_grants().filter(|grant| grant.target.starts_with(dir));
+        !self.is_in_extra_grant(dir) && inside.all(|grant| grant.access == Access::ALL)
+    }
+
+    /// Puts links in place of the files for which a mount will not do.
+    fn link_changing_files(&mut self, request: &SandboxRequest) {
+        let resolv_conf = host_resolv_conf(request.network.is_some());
+        for (path, source) in [(RESOLV_CONF, resolv_conf), ("/etc/hosts", Path::new("/etc/hosts"))] {
+            let is_small = source.metadata().is_ok_and(|file| file.is_file() && file.len() <= LARGEST_COPY);
+            if is_small && self.link_in_place_of_mount(path, host_files::copy_path(source)) {
+                self.host_files.push(source.into());
+            }
+        }
+        // Programs read the time zone's name from this link.
+        if let Ok(zone) = fs::read_link("/etc/localtime") {
+            let zone = Path::new("/").join(zone.strip_prefix("..").unwrap_or(&zone));
+            if zone.starts_with("/usr/share/zoneinfo") && self.is_in_system_dir(&zone) {
+                self.link_in_place_of_mount("/etc/localtime", zone);
+            }
+        }
+    }
+
+    /// Returns false if the task does not get the host's file by default.
+    fn link_in_place_of_mount(&mut self, path: &str, target: PathBuf) -> bool {
+        let path = Path::new(path);
+        if self.is_in_extra_grant(path) || !self.grants.iter().any(|grant| grant.target == path) {
+            return false;
+        }
+        self.remove(|present| present == path);
+        self.links.push((path.into(), target));
+        true
+    }
+
     fn unveil(&mut self, Unveil { path, access }: &Unveil, hidden: &[PathBuf]) -> Result<()> {
         let source = path
             .canonicalize()
@@ -136,7 +241,13 @@ impl View {
         let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
         let is_root = source.parent().is_none();
         ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
-        self.grants.push(Grant { source, target: path.clone(), access: *access, is_resolved: true });
+        self.grants.push(Grant {
+            source,
+            target: path.clone(),
+            access: *access,
+            follows_host_mounts: true,
+            is_extra: true,
+        });
         Ok(())
     }
 
@@ -153,10 +264,11 @@ impl View {
         is_own || is_granted || path.starts_with("/proc") || self.files.iter().any(|(file, _)| file == path)
     }
 
-    fn generate_files(&mut self, SandboxRequest { user, dns, .. }: &SandboxRequest) -> Result<()> {
-        let host = |path| fs::read_to_string(path).unwrap_or_default();
+    fn generate_files(&mut self, SandboxRequest { user, dns, network, .. }: &SandboxRequest) -> Result<()> {
+        let host = |path: &Path| fs::read_to_string(path).unwrap_or_default();
         if let Some(dns) = dns {
-            self.files.push(("/etc/resolv.conf".into(), dns.resolv_conf(&host("/etc/resolv.conf"))?));
+            self.files
+                .push((RESOLV_CONF.into(), dns.resolv_conf(&host(host_resolv_conf(network.is_some())))?));
         }
         // Many programs fail for a user that has no entry.
         if user.is_dynamic {
@@ -165,7 +277,7 @@ impl View {
             for (path, entry) in
                 [("/etc/passwd", format!("{id}:{id}::{TASK_DIR}:/bin/sh")), ("/etc/group", format!("{id}:"))]
             {
-                self.files.push((path.into(), format!("{name}:x:{entry}\n{}", host(path))));
+                self.files.push((path.into(), format!("{name}:x:{entry}\n{}", host(path.as_ref()))));
             }
         }
         Ok(())

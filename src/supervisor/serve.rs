@@ -112,6 +112,7 @@ impl Supervisor {
     fn serve(&mut self, listener: &OwnedFd) -> Result<Exit> {
         self.start()?;
         loop {
+            let until_refresh = self.spawner.sandbox.refresh_host_files();
             let mut sources = vec![listener.as_fd(), self.child_ended.as_fd()];
             sources.extend(self.clients.iter().map(|client| client.socket.as_fd()));
             sources.extend(self.logs.iter().filter_map(LogStream::source));
@@ -119,7 +120,7 @@ impl Supervisor {
                 MainProcess::Running { .. } => self.stop_state.kill_at.map(|due| due.since(Moment::now())),
                 MainProcess::Ended(_) => Some(SWEEP_INTERVAL),
             };
-            let ready = wait_readable(&sources, timeout);
+            let ready = wait_readable(&sources, timeout.into_iter().chain(until_refresh).min());
             let has_caller = ready[0];
             let has_zombie = ready[1];
             let (clients_ready, logs_ready) = ready[2..].split_at(self.clients.len());

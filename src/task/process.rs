@@ -127,6 +127,7 @@ fn plan(host: &Host, spec: &Spec, account: Option<User>) -> Result<(Plan, TokenS
         cgroup: Cgroup::find(&spec.cpuset_cgroup, &spec.owner.alloc_id, &spec.dir.task),
         network: spec.network.clone(),
         dns: spec.dns.as_ref(),
+        has_low_port: spec.has_low_port,
         volumes: &spec.volumes,
     };
     let plan = Plan::new(request, &host.options, &host.state_dir)?;

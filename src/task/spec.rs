@@ -23,6 +23,7 @@ pub struct Spec {
     pub cpuset_cgroup: PathBuf,
     pub network: Option<PathBuf>,
     pub dns: Option<Dns>,
+    pub has_low_port: bool,
     pub volumes: Vec<Volume>,
     /// By label.
     pub ports: BTreeMap<String, Port>,

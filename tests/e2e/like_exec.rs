@@ -9,10 +9,13 @@ const SMALL_CHROOT: &str = r#"chroot_env {
 "/usr/bin/busybox" = "/usr/bin/busybox"
 "/etc/passwd" = "/etc/passwd"
 "/etc/hosts" = "/etc/hosts"
+"/etc/mtab" = "/etc/mtab"
+"/run/www/app" = "/run"
+"/run/www/empty" = "/var/tmp"
 }"#;
 const DRIVERS: [&str; 2] = ["exec", "keeper"];
 
-/// In `group` and `task`, DRIVER stands for the driver's name, so that each has volumes of its own.
+/// In `group`, DRIVER and LOW_PORT stand for a volume and a port that differ between the drivers.
 #[derive(Default)]
 struct Case {
     name: &'static str,
@@ -25,7 +28,7 @@ struct Case {
     update: Option<(&'static str, &'static str)>,
 }
 
-fn template(destination: &str, perms: &str, data: &str) -> String {
+pub fn template(destination: &str, perms: &str, data: &str) -> String {
     format!("template {{\ndestination = {destination:?}\nperms = {perms:?}\ndata = {data:?}\n}}\n")
 }
 
@@ -95,6 +98,73 @@ fn file_cases() -> Vec<Case> {
     ]
 }
 
+fn root_cases() -> Vec<Case> {
+    let volume_at = |name, destination, script| Case {
+        name,
+        group: volume("files"),
+        task: mount(destination, "read_only = true"),
+        script,
+        prints: "mounted",
+        ..Case::default()
+    };
+    let listens = "httpd -p 127.0.0.1:$NOMAD_PORT_http && echo listening";
+    vec![
+        volume_at("volume-in-usr", "/usr/local/app-data", "cat /usr/local/app-data/file"),
+        volume_at("volume-at-etc", "/etc", "cat /etc/file"),
+        volume_at("volume-in-var-run", "/var/run/app", "cat /var/run/app/file"),
+        Case {
+            name: "templates-at-absolute-paths",
+            task: template("etc/app.conf", "600", "conf\n")
+                + &template("etc/hosts", "644", "hosts\n")
+                + &template("opt/app/conf", "644", "opt\n")
+                + &template("usr/local/bin/x", "755", "#!/usr/bin/busybox sh\necho ran\n"),
+            script: "cat /etc/app.conf /etc/hosts /opt/app/conf; /usr/local/bin/x; grep -c ^root: /etc/passwd",
+            prints: "conf hosts opt ran 1",
+            ..Case::default()
+        },
+        Case {
+            name: "standard-paths",
+            script: "cat /sys/class/net/lo/type; ls -d /sys/block; touch /var/tmp/x /run/x.pid; grep -cm1 ' /proc ' /etc/mtab",
+            prints: "772 /sys/block 1",
+            ..Case::default()
+        },
+        Case {
+            name: "low-port",
+            group: "network {\nport \"http\" { static = LOW_PORT }\n}".into(),
+            script: listens,
+            prints: "listening",
+            ..Case::default()
+        },
+        Case {
+            name: "low-port-in-a-bridge",
+            group: "network {\nmode = \"bridge\"\nport \"http\" { to = 80 }\n}".into(),
+            script: listens,
+            prints: "listening",
+            ..Case::default()
+        },
+        Case {
+            name: "terminals-memory-and-streams",
+            script: "echo a > /dev/shm/x; cat /dev/shm/x; ls /dev/pts/ptmx; echo b | cat /dev/fd/0; head -c3 /dev/urandom | wc -c",
+            prints: "a /dev/pts/ptmx b 3",
+            ..Case::default()
+        },
+        Case {
+            name: "dns-block",
+            group: "network {\ndns {\nservers = [\"192.0.2.53\"]\nsearches = [\"example\"]\n}\n}".into(),
+            script: "grep -E '^(nameserver|search)' /etc/resolv.conf | sort",
+            prints: "nameserver 192.0.2.53 search example",
+            ..Case::default()
+        },
+        Case {
+            name: "named-user",
+            task: template("secrets/key", "600", "secret\n") + "user = \"daemon\"",
+            script: "id -un; cat /secrets/key",
+            prints: "daemon secret",
+            ..Case::default()
+        },
+    ]
+}
+
 impl Case {
     fn group(&self, driver: &'static str, script: &str) -> String {
         let task = |name, script: &str| {
@@ -107,7 +177,8 @@ impl Case {
         if let Some(script) = self.prestart {
             tasks.push(task("first", script).lifecycle("prestart", false));
         }
-        group("g", &self.group, &tasks).replace("DRIVER", driver)
+        let low_port = if driver == "exec" { "81" } else { "80" };
+        group("g", &self.group, &tasks).replace("DRIVER", driver).replace("LOW_PORT", low_port)
     }
 
     fn submit(&self, cluster: &Cluster, driver: &'static str, script: &str) -> String {
@@ -128,7 +199,7 @@ e2e!(a_job_does_what_it_does_under_exec);
 fn a_job_does_what_it_does_under_exec(setup: Setup) {
     let volumes = host_volumes(&["exec", "keeper", "files"]);
     shell(
-        "mkdir -p /run/www/app && cd /run/www && echo packed > app/file && chmod 600 app/file && tar czf app.tar.gz app
+        "mkdir -p /run/www/{app,empty} && cd /run/www && echo packed > app/file && chmod 600 app/file && tar czf app.tar.gz app
         echo mounted > /run/volumes/files/file; busybox httpd -p 127.0.0.1:8099 >/dev/null 2>&1",
     );
     let cluster = setup
@@ -137,7 +208,8 @@ fn a_job_does_what_it_does_under_exec(setup: Setup) {
         .file("nomad.d/chroot.hcl", &format!("client {{\n{SMALL_CHROOT}\n}}"))
         .start();
 
-    let cases = file_cases();
+    let mut cases = file_cases();
+    cases.extend(root_cases());
     let mut runs = Vec::new();
     for case in &cases {
         for driver in DRIVERS {

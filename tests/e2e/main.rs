@@ -28,6 +28,7 @@ mod services;
 mod soak;
 mod state_dir;
 mod supervisor;
+mod task_root;
 mod tokens;
 mod upgrades;
 mod watches;

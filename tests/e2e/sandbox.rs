@@ -314,7 +314,7 @@ fn on_landlock_abi_1_a_task_can_rename_and_stays_confined(setup: Setup) {
 
     assert_eq!(possible_swaps(&alloc, "t"), [""; 0]);
     assert_says(&alloc.sh("t", "unshare --user true"), "Operation not permitted");
-    assert_says(&alloc.sh("t", "ls /../run"), "No such file");
+    assert_says(&alloc.sh("t", "ls /../run/c"), "No such file");
     assert_says(&alloc.sh("root", "echo 1 > /proc/sys/kernel/shm_rmid_forced"), "Read-only file system");
     assert_eq!(alloc.sh("root", "grep CapEff /proc/self/status | cut -f2"), "0000000000000000");
 }
@@ -330,9 +330,10 @@ def make_queue():
     failed = libc.mq_open(b'/queue', os.O_CREAT | os.O_EXCL, 0o600, None) < 0
     return 'old' if failed and ctypes.get_errno() == errno.EEXIST else 'new'
 libc.shmat.restype = ctypes.c_void_p
-found = [os.listdir('/dev/shm'), libc.shmget(7, 0, 0) >= 0, make_queue()]
+found = [os.listdir('/dev/shm') + os.listdir('/run'), libc.shmget(7, 0, 0) >= 0, make_queue()]
 own = '/dev/shm/' + os.urandom(4).hex()
 os.mkdir(own)
+os.mkdir('/run/app')
 os.posix_fallocate(os.open(own + '/file', os.O_CREAT | os.O_RDWR), 0, 20 << 20)
 ctypes.memset(libc.shmat(libc.shmget(7, 20 << 20, 0o1600), None, 0), 1, 20 << 20)
 assert make_queue() == 'old'

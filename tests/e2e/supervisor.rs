@@ -27,7 +27,10 @@ fn launch(script: &str) {
             "isolation": "off",
             "user": {"name": "root", "uid": 0, "gid": 0, "groups": [], "is_dynamic": false},
             "home": "/run",
-            "view": {"grants": [], "has_extra_grants": false, "masks": [], "files": [], "task_dir": "/run"},
+            "view": {
+                "grants": [], "masks": [], "files": [], "links": [], "host_files": [],
+                "has_run": false, "has_var_tmp": false, "has_sys": false, "task_dir": "/run",
+            },
             "work_dir": ".",
             "capabilities": 0,
             "oom_score_adj": 0,
