@@ -2,19 +2,8 @@
 
 use std::process::Command;
 
-use crate::like_exec::{host_volumes, mount, volume};
+use crate::support::storage::{deploy, host_volumes, mount, volume};
 use crate::support::*;
-
-/// Submits a version of the job, and waits for the allocation that replaces any earlier one.
-fn deploy<'a>(cluster: &'a Cluster, name: &str, more: &str, tasks: &[Task]) -> Alloc<'a> {
-    let ids = || {
-        let all = cluster.nomad("GET", "allocations", Json::Null);
-        Vec::from_iter(items(&all).filter(|alloc| alloc["JobID"] == name).map(|alloc| string(&alloc["ID"])))
-    };
-    let earlier = ids();
-    cluster.submit(&job(name, &[group("g", more, tasks)]));
-    Alloc { id: until_some(|| ids().into_iter().find(|id| !earlier.contains(id))), cluster }
-}
 
 /// Adds its version to a table, and prints all that are there.
 fn postgres(data_dir: &str, version: usize) -> Task {

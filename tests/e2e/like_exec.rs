@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::support::storage::{deploy, host_volumes, mount, template, volume};
 use crate::support::*;
 
 /// `exec` would copy gigabytes for each task. BusyBox's shell has all that the cases run built in.
@@ -26,28 +27,6 @@ struct Case {
     prints: &'static str,
     /// Run by a second version of the job, with what that prints.
     update: Option<(&'static str, &'static str)>,
-}
-
-pub fn template(destination: &str, perms: &str, data: &str) -> String {
-    format!("template {{\ndestination = {destination:?}\nperms = {perms:?}\ndata = {data:?}\n}}\n")
-}
-
-pub fn volume(source: &str) -> String {
-    format!("volume \"v\" {{\ntype = \"host\"\nsource = {source:?}\n}}\n")
-}
-
-pub fn mount(destination: &str, more: &str) -> String {
-    format!("volume_mount {{\nvolume = \"v\"\ndestination = {destination:?}\n{more}\n}}\n")
-}
-
-/// Makes each in `/run/volumes`, open to all, and returns the agent's configuration.
-pub fn host_volumes(names: &[&str]) -> String {
-    let mut blocks = String::new();
-    for name in names {
-        shell(&format!("mkdir -p -m 777 /run/volumes/{name}"));
-        blocks += &format!("host_volume {name:?} {{ path = \"/run/volumes/{name}\" }}\n");
-    }
-    format!("client {{\n{blocks}}}")
 }
 
 fn file_cases() -> Vec<Case> {
@@ -166,23 +145,22 @@ fn root_cases() -> Vec<Case> {
 }
 
 impl Case {
-    fn group(&self, driver: &'static str, script: &str) -> String {
+    fn deploy<'a>(&self, cluster: &'a Cluster, driver: &'static str, script: &str) -> Alloc<'a> {
         let task = |name, script: &str| {
-            Task::program(name, "/usr/bin/busybox", &["sh", "-c", script]).anonymous().driver(driver)
+            let task =
+                Task::program(name, "/usr/bin/busybox", &["sh", "-c", script]).anonymous().driver(driver);
+            task.with("resources {\ncpu = 1000\nmemory = 64\n}\nkill_signal = \"SIGKILL\"")
         };
         // To a file, so that no case depends on when logs are flushed.
         let main =
             format!("({script}) > /alloc/tmp/draft 2>&1; mv /alloc/tmp/draft /alloc/tmp/out; exec sleep 999");
-        let mut tasks = vec![task("t", &main).with(&self.task).with("kill_signal = \"SIGKILL\"")];
+        let mut tasks = vec![task("t", &main).with(&self.task)];
         if let Some(script) = self.prestart {
             tasks.push(task("first", script).lifecycle("prestart", false));
         }
         let low_port = if driver == "exec" { "81" } else { "80" };
-        group("g", &self.group, &tasks).replace("DRIVER", driver).replace("LOW_PORT", low_port)
-    }
-
-    fn submit(&self, cluster: &Cluster, driver: &'static str, script: &str) -> String {
-        cluster.submit(&job(&format!("{}-{driver}", self.name), &[self.group(driver, script)]))
+        let more = self.group.replace("DRIVER", driver).replace("LOW_PORT", low_port);
+        deploy(cluster, &format!("{}-{driver}", self.name), &more, &tasks)
     }
 }
 
@@ -210,32 +188,20 @@ fn a_job_does_what_it_does_under_exec(setup: Setup) {
 
     let mut cases = file_cases();
     cases.extend(root_cases());
-    let mut runs = Vec::new();
-    for case in &cases {
-        for driver in DRIVERS {
-            runs.push((case, driver, case.submit(&cluster, driver, case.script)));
-        }
-    }
     let mut differences = Vec::new();
-    let mut compare = |job: &str, alloc: &Alloc, expected: &str| {
-        let seen = outcome(alloc);
-        if seen != expected {
-            differences.push(format!("{job}: expected {expected:?}, but got {seen:?}"));
+    // One case at a time: many starts of `exec` at once hold up all others on a small machine.
+    for case in &cases {
+        let mut versions = vec![(case.script, case.prints)];
+        versions.extend(case.update);
+        for (script, expected) in versions {
+            for (driver, alloc) in DRIVERS.map(|driver| (driver, case.deploy(&cluster, driver, script))) {
+                let seen = outcome(&alloc);
+                if seen != expected {
+                    differences
+                        .push(format!("{} on {driver}: expected {expected:?}, but got {seen:?}", case.name));
+                }
+            }
         }
-    };
-    let mut updates = Vec::new();
-    for (case, driver, job) in &runs {
-        let alloc = cluster.allocs(job, 1).remove(0);
-        compare(job, &alloc, case.prints);
-        if let Some((script, prints)) = case.update {
-            case.submit(&cluster, driver, script);
-            updates.push((job, alloc.id, prints));
-        }
-    }
-    for (job, old_id, prints) in updates {
-        let alloc =
-            until_some(|| cluster.allocs(job, 1).into_iter().map(|one| one.id).find(|id| *id != old_id));
-        compare(job, &Alloc { id: alloc, cluster: &cluster }, prints);
     }
     assert!(differences.is_empty(), "{differences:#?}");
 }

@@ -1,6 +1,6 @@
 //! What a task's root takes from the host, and where that ends.
 
-use crate::like_exec::{host_volumes, mount, template, volume};
+use crate::support::storage::{host_volumes, mount, template, volume};
 use crate::support::*;
 
 fn idle() -> Task {

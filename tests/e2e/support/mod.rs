@@ -4,6 +4,7 @@ mod consul;
 mod job;
 mod proxy;
 mod setup;
+pub mod storage;
 mod terminal;
 
 use std::fmt::Debug;
