@@ -24,6 +24,7 @@ mod shm;
 mod task_links;
 mod user;
 mod view;
+mod volume;
 
 pub use cgroup::{Cgroup, Limits};
 pub use dns::Dns;
@@ -34,5 +35,6 @@ pub use meter::{Meter, Usage};
 pub use mounts::EmptyMountNs;
 pub use plan::Plan;
 pub use recipe::Sandbox;
-pub use request::{SandboxRequest, Volume};
+pub use request::SandboxRequest;
 pub use user::{User, UserRequest, Users};
+pub use volume::Volume;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::Cgroup;
 use super::isolation::Isolation;
 use super::request::SandboxRequest;
+use super::task_links;
 use super::user::User;
 use super::view::{TASK_DIR, View};
 use crate::config::{Capability, PluginOptions, TaskOptions};
@@ -42,7 +43,10 @@ impl Plan {
             "Nomad made no cgroup for this task, so its limits would not hold: give the agent all cgroup controllers, or \
              set the plugin's sandbox = false"
         );
-        let view = View::new(isolation, &request, grants, state_dir)?;
+        let mut view = View::new(isolation, &request, grants, state_dir)?;
+        if isolation == Isolation::Full {
+            task_links::add_to(&mut view)?;
+        }
         let home = if isolation == Isolation::Full { Path::new(TASK_DIR) } else { request.task_dir };
         let mut capabilities = capabilities(options, &grants.allow_caps)?;
         let is_dropped = options.cap_drop.iter().any(|one| one.0.contains(CapabilitySet::NET_BIND_SERVICE));

@@ -17,7 +17,7 @@ use tokio::process::Command;
 use super::data_owners;
 use super::isolation::Isolation;
 use super::leases::{GroupKey, Leases};
-use super::request::Volume;
+use super::volume::Volume;
 use crate::config::PluginOptions;
 
 /// Nomad's `exec` driver runs tasks as this user, so it owns the data that they left.

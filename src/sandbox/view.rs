@@ -9,9 +9,10 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::dns::{RESOLV_CONF, host_resolv_conf};
+use super::host_files;
 use super::isolation::Isolation;
-use super::request::{SandboxRequest, Volume};
-use super::{host_files, task_links};
+use super::request::SandboxRequest;
+use super::volume::Volume;
 use crate::config::{Access, PluginOptions, Unveil};
 use crate::dir::open_without_links;
 
@@ -142,7 +143,6 @@ impl View {
         if isolation == Isolation::Full {
             view.add_standard_dirs(operator);
             view.link_changing_files(request);
-            task_links::add_to(&mut view)?;
         }
         view.grants.sort_by_key(|grant| grant.target.components().count());
 
