@@ -127,14 +127,15 @@ fn every_example_is_valid(setup: Setup) {
     }
 }
 
-e2e!(the_package_and_the_set_up_script_lead_to_a_rotated_token);
-fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
+e2e!(the_package_and_setup_lead_to_a_rotated_token);
+fn the_package_and_setup_lead_to_a_rotated_token(setup: Setup) {
     run(Command::new(project("scripts/package")).arg("/run/dist"));
     shell(
         "cd /run/dist; sha256sum -c SHA256SUMS; tar xf *.tar.gz; ./*/nomad-driver-keeper --version; dpkg-deb -x *.deb /run/root",
     );
     let manual = "/run/root/usr/share/doc/nomad-driver-keeper/plugin-spec";
     let stanza = fs::read_to_string(format!("{manual}/agent.hcl")).unwrap();
+    let stanza = stanza.replace("/var/lib/nomad-driver-keeper", "/run/c/keeper");
     let cluster = setup
         .file(
             "nomad.d/keeper.hcl",
@@ -145,10 +146,7 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
     for agent in ["consul", "nomad"] {
         cluster.start(agent);
     }
-    run(cluster.cli(&format!("{manual}/consul-setup.sh")).arg("http://127.0.0.1:4646/.well-known/jwks.json"));
-    for task in ["web", "worker"] {
-        cluster.consul.role(&format!("nomad-default-processes-{task}"), &json!([]));
-    }
+    run(cluster.cli("/run/root/usr/bin/nomad-driver-keeper").arg("setup"));
 
     let alloc = cluster
         .allocs(
@@ -166,9 +164,4 @@ fn the_package_and_the_set_up_script_lead_to_a_rotated_token(setup: Setup) {
         [["started", "rereading /secrets/consul_token"], ["started", "started"]]
     );
     assert_eq!(cluster.consul.token(&alloc.token("web")).unwrap()["ExpirationTime"], Json::Null);
-
-    let mut set_up = cluster.cli(&format!("{manual}/consul-setup.sh"));
-    set_up.env("METHOD", "expiring").env("MAX_TOKEN_TTL", "12h");
-    run(set_up.arg("http://127.0.0.1:4646/.well-known/jwks.json"));
-    assert_eq!(cluster.consul.get("acl/auth-method/expiring")["MaxTokenTTL"], "12h0m0s");
 }

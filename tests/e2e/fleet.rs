@@ -207,13 +207,15 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
     let expected = [
         ("fail dead tokens", 1),
         ("fail orphaned services", 1),
+        ("fail jobs at risk", 1),
         ("fail jobs that the relay cannot keep", 1),
         ("fail nodes without the relay", 1),
     ];
     assert_eq!(subjects, expected, "{findings:#?}");
     assert_eq!(findings[0].1, [format!("default/dead {:.8}/c", dead.id)]);
     assert_eq!(findings[1].1, [format!("{orphan} on ours")]);
-    assert_says(&findings[2].1[0], "default/short, group g: its JWTs last under 30 days");
+    assert_says(&findings[2].1[0], "default/kept, group g: task \"a\" has keeper services, but no check");
+    assert_says(&findings[3].1[0], "default/short, group g: its JWTs last under 30 days");
 
     let weak = examine(&[("NOMAD_TOKEN", ""), ("CONSUL_HTTP_TOKEN", "")]);
     let subjects = Vec::from_iter(weak.iter().map(|(subject, _)| &**subject));
