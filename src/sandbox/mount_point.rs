@@ -28,8 +28,8 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn mount(&mut self, tree: &OwnedFd, target: &Path) -> Result<()> {
-        let is_there = self.root.has(target.strip_prefix("/")?);
-        let (parent, name) = self.parent_of(target, !is_there)?;
+        let needs_room = self.view.is_in_system_dir(target) && !self.root.has(target.strip_prefix("/")?);
+        let (parent, name) = self.parent_of(target, needs_room)?;
         if is_dir(tree)? {
             return attach(tree, parent.make(name, Ownership::public())?);
         }
@@ -37,15 +37,15 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn link(&mut self, path: &Path, target: &Path) -> Result<()> {
-        let (parent, name) = self.parent_of(path, true)?;
+        let (parent, name) = self.parent_of(path, self.view.is_in_system_dir(path))?;
         Ok(symlinkat(target, parent, name)?)
     }
 
-    /// Makes what is missing above `path`.
-    fn parent_of<'p>(&mut self, path: &'p Path, adds_name: bool) -> Result<(Dir, &'p OsStr)> {
+    /// Makes what is missing above `path`. `needs_room` is for a new name in a system directory.
+    fn parent_of<'p>(&mut self, path: &'p Path, needs_room: bool) -> Result<(Dir, &'p OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).context("it names no file")?;
         let parent = parent.strip_prefix("/")?;
-        if adds_name && self.view.is_in_system_dir(path) {
+        if needs_room {
             let deepest = parent.ancestors().find(|dir| self.root.has(dir)).unwrap_or(Path::new(""));
             let dir = self.root.enter(deepest)?;
             if fstatvfs(&dir)?.f_flag.contains(StatVfsMountFlags::RDONLY) {

@@ -26,10 +26,9 @@ const HARDWARE: [&str; 3] =
     ["/sys/devices/system/cpu", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage"];
 /// The rest of `/etc` stays hidden: agents' configuration there often holds tokens that anyone may read.
 const ETC: &str = "alternatives ca-certificates crypto-policies debian_version fonts gai.conf group host.conf \
-    hostname hosts inputrc ld.so.cache ld.so.conf ld.so.conf.d locale.alias localtime lsb-release magic mime.types \
-    networks nsswitch.conf os-release passwd pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs \
-    pki/tls/openssl.cnf protocols redhat-release resolv.conf rpc services shells ssl/cert.pem ssl/certs \
-    ssl/openssl.cnf terminfo timezone";
+    hostname hosts inputrc ld.so.cache localtime lsb-release mime.types nsswitch.conf os-release passwd \
+    pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols redhat-release resolv.conf \
+    services shells ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone";
 const ETC_PREFIXES: [&str; 3] = ["java", "python", "perl"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 /// A larger `hosts` file is mounted, since every task would hold its own copy in memory.
@@ -192,6 +191,10 @@ impl View {
         // A grant below /sys may need a mount point that only the host's mounts there have.
         self.has_sys =
             operator.unveil_defaults && !self.extra_grants().any(|grant| grant.target.starts_with("/sys"));
+        if self.has_sys {
+            // Only the cgroups are a file system of their own, and each mount adds to the time of a start.
+            self.remove(|path| path.starts_with("/sys") && path != Path::new("/sys/fs/cgroup"));
+        }
         for (link, target) in [("/var/run", "/run"), ("/etc/mtab", "/proc/self/mounts")] {
             if !self.is_in_extra_grant(link) && !self.paths().any(|path| path.starts_with(link)) {
                 self.links.push((link.into(), target.into()));

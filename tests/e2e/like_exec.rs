@@ -103,8 +103,8 @@ fn root_cases() -> Vec<Case> {
         },
         Case {
             name: "standard-paths",
-            script: "cat /sys/class/net/lo/type; ls -d /sys/block; touch /var/tmp/x /run/x.pid; grep -cm1 ' /proc ' /etc/mtab",
-            prints: "772 /sys/block 1",
+            script: "cat /sys/class/net/lo/type; ls -d /sys/devices/system/cpu/online; touch /var/tmp/x /run/x.pid; grep -cm1 ' /proc ' /etc/mtab",
+            prints: "772 /sys/devices/system/cpu/online 1",
             ..Case::default()
         },
         Case {
