@@ -97,8 +97,13 @@ fn a_wrong_node_or_consul_is_named(setup: Setup) {
     for agent in ["nomad", "consul-open"] {
         cluster.start(agent);
     }
+    let advice = "run `nomad-driver-keeper install --plugin-dir /run/c/plugins`";
+    assert_says(&failures(&mut doctor(&cluster, &[])), advice);
+    // While the daemon lasts, `doctor` reaches Consul as that does.
+    kill("TERM", cluster.daemon_pid());
+    until(|| cluster.status().is_null());
     let failed = failures(doctor(&cluster, &[]).env("CONSUL_HTTP_ADDR", "127.0.0.4"));
-    assert_says(&failed, "run `nomad-driver-keeper install --plugin-dir /run/c/plugins`");
+    assert_says(&failed, advice);
     assert_says(&failed, "Consul's ACLs are off");
 }
 
