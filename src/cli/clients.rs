@@ -1,4 +1,4 @@
-//! How a command reaches Consul: as this node's plugin does or, with no plugin, as the `consul` command does.
+//! How a command reaches Consul: as this node's daemon does or, with no daemon, as the `consul` command does.
 
 use std::path::Path;
 

@@ -73,7 +73,7 @@ enum Command {
     /// List, or delete, keeper's tokens that no task holds any longer
     ///
     /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables. On a node it also asks the
-    /// plugin, to find old tokens of running tasks that a snapshot restore has revived.
+    /// daemon, to find old tokens of running tasks that a snapshot restore has revived.
     Sweep {
         #[command(flatten)]
         args: sweep::SweepArgs,
@@ -98,7 +98,7 @@ enum Command {
     },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
-    /// The trial that a running plugin puts its successor to
+    /// The trial that a running daemon puts its successor to
     #[command(hide = true)]
     Check,
 }

@@ -1,4 +1,4 @@
-//! `sweep`: the tokens that no plugin will log out. A destroyed node leaves some behind, and a snapshot
+//! `sweep`: the tokens that no daemon will log out. A destroyed node leaves some behind, and a snapshot
 //! restore revives some that were logged out.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -88,7 +88,7 @@ pub async fn sweep(state_dir: &Path, args: SweepArgs, format: Format) -> Result<
     let consul = Consul::new(consul_from_environment()?);
     let agent = &consul.local().agent;
 
-    // Tokens are listed first, so Nomad and the plugin, asked afterwards, know the task of each.
+    // Tokens are listed first, so Nomad and the daemon, asked afterwards, know the task of each.
     let listing = progress("Listing tokens and allocations...");
     let tokens = list_tokens(agent, &operator).await?;
     let found = find_orphans(&tokens, state_dir, &forgotten_nodes, args.min_age).await;
@@ -155,7 +155,7 @@ async fn find_orphans(
     match &status {
         // A record that cannot be read could hold any token.
         Ok(status) if !status.refused.is_empty() => {
-            outcome.running_tasks_unchecked = Some("the plugin cannot read a record; see `status`".into());
+            outcome.running_tasks_unchecked = Some("the daemon cannot read a record; see `status`".into());
         }
         Ok(status) => superseded = superseded_tokens(tokens, status),
         Err(error) => outcome.running_tasks_unchecked = Some(format!("{error:#}")),
@@ -230,9 +230,9 @@ async fn list_allocations(
     Ok(found)
 }
 
-/// The accessors of tokens that the plugin's tasks once had, and that the plugin has let go of.
+/// The accessors of tokens that the plugin's tasks once had, and that the daemon has let go of.
 ///
-/// A login's token is in Consul before the plugin has the reply, so a token that the plugin does not hold
+/// A login's token is in Consul before the daemon has the reply, so a token that the daemon does not hold
 /// may be about to be used. A task logs in for one token at a time, so this is never true of a token that
 /// is older than the task's current one.
 fn superseded_tokens(tokens: &HashMap<String, KeeperToken>, status: &NodeStatus) -> HashSet<String> {

@@ -1,4 +1,4 @@
-//! Nomad's HTTP API, for the operator's commands. The plugin itself never calls it.
+//! Nomad's HTTP API, for the operator's commands. The daemon itself never calls it.
 
 mod job;
 

@@ -1,6 +1,6 @@
 //! What confines a task: its user, its view of the file system, Landlock, namespaces and cgroups.
 //!
-//! The plugin checks a job's request against the operator's grants and makes a [`Plan`]. The
+//! The daemon checks a job's request against the operator's grants and makes a [`Plan`]. The
 //! supervisor applies it in a fixed order, and any step that fails, fails the start.
 
 mod cgroup;

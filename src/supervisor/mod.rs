@@ -1,4 +1,4 @@
-//! The small process that owns one task, and outlives the plugin and the agent.
+//! The small process that owns one task, and outlives the daemon and the agent.
 //!
 //! It is this same binary, with one thread and no runtime. It reads a [`Launch`] on standard input.
 //! As standard output it inherits the socket on which it answers [`Request`]s, and as standard error
@@ -68,11 +68,11 @@ pub fn run() -> Result<()> {
     match detach(single_threaded, &launch) {
         Ok(true) => {}
         Ok(false) => return Ok(()),
-        // The plugin may be waiting for this very process to end, so it cannot stay to try again.
+        // The daemon may be waiting for this very process to end, so it cannot stay to try again.
         Err(error) => return exit_file.write(&Exit::Failed(format!("{error:#}"))),
     }
     let (exit, connections) = serve::until_exit(single_threaded, launch, empty_ns, &listener);
-    // The socket closes after this, which is how the plugin knows to look.
+    // The socket closes after this, which is how the daemon knows to look.
     exit_report::deliver(&exit, &exit_file, &listener, connections)
 }
 

@@ -1,6 +1,6 @@
-//! What the plugin and a supervisor say to each other.
+//! What the daemon and a supervisor say to each other.
 //!
-//! A supervisor runs for as long as its task, under any later plugin. So [`Request`], [`Reply`] and
+//! A supervisor runs for as long as its task, under any later daemon. So [`Request`], [`Reply`] and
 //! [`Exit`] are released formats, and each message states its version. [`Launch`] is not: it only ever
 //! passes between two processes of one binary.
 

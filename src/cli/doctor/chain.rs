@@ -82,7 +82,7 @@ pub async fn check(
         namespace: namespace.into(),
         job: job_id.into(),
         alloc_id: id.into(),
-        // The plugin does not hold this token, so under the task's own name `sweep` could take it for a revived one.
+        // The daemon does not hold this token, so under the task's own name `sweep` could take it for a revived one.
         task: format!("{task}/doctor"),
     };
     let login = Login::new(text, kept.auth_method(), &owner);

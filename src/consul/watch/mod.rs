@@ -81,7 +81,7 @@ impl Watcher {
         }
     }
 
-    /// Polls until the watches of the plugin before us have run out at Consul. Otherwise a few
+    /// Polls until the watches of the daemon before us have run out at Consul. Otherwise a few
     /// restarts in a row would use up the agent's 200 connections and lock Nomad out.
     pub fn wait_out_predecessor(&self) {
         self.slots.close_until(Moment::now() + WAIT + WAIT / 16);
