@@ -57,6 +57,10 @@ fn status_and_rotate_serve_a_full_node(setup: Setup) {
     let rules = project("plugin-spec/alerts.yml");
     promtool(&["check", "rules", &rules], "");
     for metric in shell(&format!("grep -o 'keeper_[a-z_]*' {rules}")).lines() {
+        // Only the relay's tokens have this one, and its tests look for it.
+        if metric == "keeper_jwt_expires_in_seconds" {
+            continue;
+        }
         assert_says(&page, &format!("\n{metric}"));
     }
 

@@ -64,7 +64,7 @@ impl Consul {
     pub fn our_tokens(&self) -> Vec<String> {
         let tokens = self.get("acl/tokens");
         let ours =
-            items(&tokens).filter(|token| string(&token["Description"]).contains("nomad-driver-keeper"));
+            items(&tokens).filter(|token| string(&token["Description"]).contains("\"nomad-driver-keeper\""));
         ours.map(|token| string(&token["AccessorID"])).collect()
     }
 
