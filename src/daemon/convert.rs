@@ -90,15 +90,7 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
 }
 
 fn volume(mount: Mount) -> Result<Volume> {
-    let path = &mount.task_path;
-    ensure!(
-        mount.selinux_label.is_empty(),
-        "keeper does not relabel the volume at {path:?}: remove selinux_label, and label the volume on the host"
-    );
-    ensure!(
-        ["", "private", "host-to-task"].contains(&&*mount.propagation_mode),
-        "a sandboxed task cannot mount anything in the volume at {path:?}: set propagation_mode = \"host-to-task\""
-    );
+    Volume::check_mount(&mount.task_path, &mount.selinux_label, &mount.propagation_mode)?;
     Ok(Volume {
         host_path: mount.host_path.into(),
         task_path: mount.task_path.into(),

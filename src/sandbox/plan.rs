@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
 use super::isolation::Isolation;
+use super::program::ProgramPaths;
 use super::request::SandboxRequest;
 use super::task_links;
 use super::user::User;
@@ -33,11 +34,7 @@ impl Plan {
         let isolation = Isolation::of(grants);
         let options = request.options;
         isolation.check()?;
-        ensure!(
-            isolation != Isolation::Full || !options.wants_host_namespace(),
-            "a sandboxed task has its own PID and IPC namespaces: remove pid_mode and ipc_mode, or set the plugin's \
-             sandbox = false"
-        );
+        check_namespaces(options, isolation)?;
         ensure!(
             isolation != Isolation::Full || request.cgroup.is_some(),
             "Nomad made no cgroup for this task, so its limits would not hold: give the agent all cgroup controllers, or \
@@ -49,8 +46,10 @@ impl Plan {
         }
         let home = if isolation == Isolation::Full { Path::new(TASK_DIR) } else { request.task_dir };
         let mut capabilities = capabilities(options, &grants.allow_caps)?;
+        let is_root = rustix::process::geteuid().is_root();
+        ensure!(capabilities.is_empty() || is_root, "cap_add needs an agent that runs as root");
         let is_dropped = options.cap_drop.iter().any(|one| one.0.contains(CapabilitySet::NET_BIND_SERVICE));
-        if request.has_low_port && !is_dropped && rustix::process::geteuid().is_root() {
+        if request.has_low_port && !is_dropped && is_root {
             capabilities |= CapabilitySet::NET_BIND_SERVICE;
         }
         Ok(Self {
@@ -67,6 +66,30 @@ impl Plan {
     }
 }
 
+/// Those checks of [`Plan::new`] that need neither a task's directory nor the node's files.
+pub fn check_grants(
+    options: &TaskOptions,
+    grants: &PluginOptions,
+    isolation: Isolation,
+) -> Result<ProgramPaths> {
+    let mut view = View::of_grants(grants);
+    if options.serve.is_empty() {
+        check_namespaces(options, isolation)?;
+        view.assume_unveiled(&options.unveil, isolation, grants)?;
+        capabilities(options, &grants.allow_caps)?;
+    }
+    Ok(view.program_paths(isolation))
+}
+
+fn check_namespaces(options: &TaskOptions, isolation: Isolation) -> Result<()> {
+    ensure!(
+        isolation != Isolation::Full || !options.wants_host_namespace(),
+        "a sandboxed task has its own PID and IPC namespaces: remove pid_mode and ipc_mode, or set the plugin's \
+         sandbox = false"
+    );
+    Ok(())
+}
+
 fn capabilities(options: &TaskOptions, allowed: &[Capability]) -> Result<CapabilitySet> {
     let union = |list: &[Capability]| list.iter().map(|one| one.0).collect::<CapabilitySet>();
     // As on Nomad's own drivers, "all" is all that the operator allows, and dropping it leaves what is named.
@@ -76,12 +99,7 @@ fn capabilities(options: &TaskOptions, allowed: &[Capability]) -> Result<Capabil
     if let Some((name, _)) = (union(&named) - union(allowed)).iter_names().next() {
         bail!("cap_add needs the operator's grant: add {:?} to the plugin's allow_caps", name.to_lowercase());
     }
-    let wanted = union(&named) | from_all;
-    ensure!(
-        wanted.is_empty() || rustix::process::geteuid().is_root(),
-        "cap_add needs an agent that runs as root"
-    );
-    Ok(wanted)
+    Ok(union(&named) | from_all)
 }
 
 #[cfg(test)]

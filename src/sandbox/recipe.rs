@@ -20,12 +20,14 @@ use super::landlock as rules;
 use super::mount_tree;
 use super::mounts::{self, EmptyMountNs, Root};
 use super::plan::Plan;
+use super::program::ProgramPaths;
 use super::user::User;
 use crate::sys;
 
 pub struct Sandbox {
     pub user: User,
     pub home: PathBuf,
+    pub program_paths: ProgramPaths,
     isolation: Isolation,
     /// A `/proc` that we can write to, even where the task's is read-only.
     proc: OwnedFd,
@@ -85,6 +87,7 @@ impl Sandbox {
             file_rules = Some(rules::file_rules(&plan).context("cannot apply Landlock")?);
         }
         Ok(Self {
+            program_paths: plan.view.program_paths(plan.isolation),
             isolation: plan.isolation,
             proc,
             root,

@@ -61,15 +61,11 @@ impl Users {
     /// Blocks. With the user comes advice for the job's author, if the choice was not clear.
     pub fn resolve(&self, request: UserRequest, grants: &PluginOptions) -> Result<(User, Option<String>)> {
         let asked = request.name.trim();
-        if !geteuid().is_root() {
-            let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-            let is_possible = request.account.is_none_or(|account| account.uid == uid);
-            ensure!(
-                is_possible,
-                "an agent that is not root cannot run a task as {asked:?}; remove the task's user"
-            );
-            let name = std::env::var("USER").unwrap_or_else(|_| uid.to_string());
-            return Ok((User { name, uid, gid, groups: Vec::new(), is_dynamic: false }, None));
+        if let Some(account) = &request.account {
+            account.check_possible()?;
+        }
+        if let Some(agent) = User::of_agent_without_root() {
+            return Ok((agent, None));
         }
         let (user, advice) = match request.account {
             Some(account) => (account, None),
@@ -86,19 +82,7 @@ impl Users {
         if asked.is_empty() {
             return Ok((user, advice));
         }
-        ensure!(
-            grants.allow_root || (user.uid != 0 && !user.groups.contains(&0)),
-            "user {asked:?} is root or in its group: remove the task's user, or set the plugin's allow_root = true"
-        );
-        ensure!(
-            !grants.denied_host_uids.contains(user.uid),
-            "user {asked:?} is in the plugin's denied_host_uids; choose another"
-        );
-        let is_denied = user.groups.iter().any(|gid| grants.denied_host_gids.contains(*gid));
-        ensure!(
-            !is_denied,
-            "a group of user {asked:?} is in the plugin's denied_host_gids; choose another user"
-        );
+        user.check_granted(asked, grants)?;
         Ok((user, None))
     }
 
@@ -214,6 +198,47 @@ fn nomads_id(name: &str) -> Option<u32> {
 }
 
 impl User {
+    pub fn root() -> Self {
+        Self { name: "root".into(), uid: 0, gid: 0, groups: vec![0], is_dynamic: false }
+    }
+
+    /// An agent that is not root runs every task as itself.
+    pub fn of_agent_without_root() -> Option<Self> {
+        if geteuid().is_root() {
+            return None;
+        }
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        let name = std::env::var("USER").unwrap_or_else(|_| uid.to_string());
+        Some(Self { name, uid, gid, groups: Vec::new(), is_dynamic: false })
+    }
+
+    pub fn check_possible(&self) -> Result<()> {
+        ensure!(
+            geteuid().is_root() || geteuid().as_raw() == self.uid,
+            "an agent that is not root cannot run a task as {:?}; remove the task's user",
+            self.name
+        );
+        Ok(())
+    }
+
+    /// Whether the operator lets a job name this user.
+    pub fn check_granted(&self, asked: &str, grants: &PluginOptions) -> Result<()> {
+        ensure!(
+            grants.allow_root || (self.uid != 0 && !self.groups.contains(&0)),
+            "user {asked:?} is root or in its group: remove the task's user, or set the plugin's allow_root = true"
+        );
+        ensure!(
+            !grants.denied_host_uids.contains(self.uid),
+            "user {asked:?} is in the plugin's denied_host_uids; choose another"
+        );
+        let is_denied = self.groups.iter().any(|gid| grants.denied_host_gids.contains(*gid));
+        ensure!(
+            !is_denied,
+            "a group of user {asked:?} is in the plugin's denied_host_gids; choose another user"
+        );
+        Ok(())
+    }
+
     /// The host's account of this name. `None` if the task is to get a dynamic user.
     pub async fn look_up(name: &str) -> Result<Option<Self>> {
         let name = name.trim();

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::dns::{RESOLV_CONF, host_resolv_conf};
 use super::host_files;
 use super::isolation::Isolation;
+use super::program::ProgramPaths;
 use super::request::SandboxRequest;
 use super::volume::Volume;
 use crate::config::{Access, PluginOptions, Unveil};
@@ -111,11 +112,7 @@ impl View {
         }
         for unveil in &request.options.unveil {
             if !view.shows(unveil, isolation) {
-                ensure!(
-                    operator.unveil_by_task,
-                    "unveil of {:?} needs the operator's grant: add it to the plugin's unveil_paths, or set unveil_by_task = true",
-                    unveil.path
-                );
+                check_unveil_granted(unveil, operator)?;
                 view.unveil(unveil, &hidden)?;
             }
         }
@@ -155,6 +152,50 @@ impl View {
             }
         }
         Ok(view)
+    }
+
+    /// What any task would see on a node that has all these paths. It is for `doctor`, and is never mounted.
+    pub fn of_grants(operator: &PluginOptions) -> Self {
+        let mut view = Self { task_dir: TASK_DIR.into(), ..Self::default() };
+        view.grants.extend(DEVICES.map(|path| Grant::in_place(path, DEVICE)));
+        if operator.unveil_defaults {
+            view.grants.extend(defaults());
+        }
+        view.grants.extend(operator.unveil_paths.iter().map(|one| Grant::in_place(&one.path, one.access)));
+        view
+    }
+
+    /// Adds a task's own paths to a view from [`Self::of_grants`].
+    pub fn assume_unveiled(
+        &mut self,
+        unveils: &[Unveil],
+        isolation: Isolation,
+        operator: &PluginOptions,
+    ) -> Result<()> {
+        for unveil in unveils {
+            if isolation != Isolation::Off && !self.shows(unveil, isolation) {
+                check_unveil_granted(unveil, operator)?;
+                self.grants.push(Grant::in_place(&unveil.path, unveil.access));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn program_paths(&self, isolation: Isolation) -> ProgramPaths {
+        let mut paths = match isolation {
+            Isolation::Off => return ProgramPaths(vec!["/".into()]),
+            Isolation::Landlock => vec![self.task_dir.clone(), self.task_dir.with_file_name("alloc")],
+            Isolation::Full => {
+                Vec::from([TASK_DIR, "/local", "/secrets", "/alloc", "/tmp"].map(PathBuf::from))
+            }
+        };
+        paths.extend(
+            self.grants.iter().filter(|grant| grant.access.execute).map(|grant| grant.target.clone()),
+        );
+        paths.extend(
+            self.links.iter().filter(|(_, to)| to.starts_with(TASK_DIR)).map(|(link, _)| link.clone()),
+        );
+        ProgramPaths(paths)
     }
 
     pub fn extra_grants(&self) -> impl Iterator<Item = &Grant> {
@@ -238,9 +279,7 @@ impl View {
     }
 
     fn unveil(&mut self, Unveil { path, access }: &Unveil, hidden: &[PathBuf]) -> Result<()> {
-        let source = path
-            .canonicalize()
-            .with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))?;
+        let source = resolve(path)?;
         let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
         let is_root = source.parent().is_none();
         ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
@@ -285,6 +324,24 @@ impl View {
         }
         Ok(())
     }
+}
+
+fn check_unveil_granted(Unveil { path, .. }: &Unveil, operator: &PluginOptions) -> Result<()> {
+    ensure!(
+        operator.unveil_by_task,
+        "unveil of {path:?} needs the operator's grant: add it to the plugin's unveil_paths, or set unveil_by_task = true"
+    );
+    Ok(())
+}
+
+fn resolve(path: &Path) -> Result<PathBuf> {
+    path.canonicalize().with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))
+}
+
+/// Fails as a start would, if this node lacks a path that the task does not have anyway.
+pub fn check_exists(unveil: &Unveil, isolation: Isolation, operator: &PluginOptions) -> Result<()> {
+    let defaults = View::of_grants(&PluginOptions { unveil_paths: Vec::new(), ..operator.clone() });
+    if defaults.shows(unveil, isolation) { Ok(()) } else { resolve(&unveil.path).map(drop) }
 }
 
 fn defaults() -> Vec<Grant> {

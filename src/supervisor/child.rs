@@ -19,7 +19,7 @@ use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
 use super::protocol::Variables;
 use super::readiness::wait_readable;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, find_on_path};
 use crate::sys::{self, SingleThreaded};
 
 /// A task can stop a child of its own user before it has run its command.
@@ -107,20 +107,26 @@ impl Spawner {
         let program = self.find(command);
         self.sandbox.enter_work_dir()?;
         let error = Command::new(&program).args(args).envs(&self.env).envs(variables).exec();
-        let fix = match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => format!(
-                "; check the command and its interpreter, and that user {} may run it. A sandboxed task needs the plugin's \
-                 unveil_paths = [\"rx:{}\"] for a program outside /usr and its own directories",
-                self.sandbox.user.name,
-                program
-                    .parent()
-                    .filter(|dir| dir.is_absolute())
-                    .unwrap_or(Path::new("/path/to/dir"))
-                    .display(),
-            ),
-            _ => String::new(),
+        if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) {
+            self.check(&program).with_context(|| format!("cannot run {command:?}"))?;
+        }
+        if error.kind() == io::ErrorKind::NotFound {
+            bail!(
+                "cannot run {command:?}: the task has no dynamic loader for it; `ldd` names the one that it needs"
+            );
+        }
+        bail!("cannot run {command:?}: {error}")
+    }
+
+    /// After a failure: names its cause.
+    fn check(&self, program: &Path) -> Result<()> {
+        let program = match program.to_str() {
+            Some(name) if !name.contains('/') => {
+                find_on_path(name, self.env.get("PATH").map_or("", String::as_str))?
+            }
+            _ => std::path::absolute(program)?,
         };
-        bail!("cannot run {command:?}: {error}{fix}")
+        self.sandbox.program_paths.check(&program, Some(&self.sandbox.user))
     }
 
     /// Like Nomad's own drivers: in `local/`, in the task's directory, and only then on `PATH`.

@@ -113,7 +113,7 @@ impl Companion {
             // wait for a JWT could warn. So warn here.
             if token.is_waiting_for_jwt() && dir.path().exists() && !dir.has("secrets") {
                 self.run.emit(not_started(&dir.task));
-                let refusal = "keeper: the companion has stopped. A poststop task cannot be served, so run it on the keeper driver";
+                let refusal = "keeper: the companion has stopped. A poststop task cannot be served, so give it a template on the relay's key _keeper/token";
                 let _ = Gate(dir).refuse(refusal);
                 has_warned = true;
             }

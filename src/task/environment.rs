@@ -11,7 +11,8 @@ use crate::task_dir::{ENDPOINT_SOCKET, TOKEN_FILE, TOKEN_VARIABLES};
 /// What Nomad keeps from a task that has a root of its own, although programs count on it.
 const FROM_AGENT: [&str; 4] = ["LANG", "TZ", "CONSUL_HTTP_ADDR", "CONSUL_HTTP_SSL"];
 const LONGEST_SOCKET_PATH: usize = 107;
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/run/current-system/sw/bin";
+pub const PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/run/current-system/sw/bin";
 
 /// `token` has the variables for a token that we keep, which may be none.
 pub fn complete(

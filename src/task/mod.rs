@@ -3,6 +3,7 @@
 //! `process.rs` has them for a task that runs a program, and `companion.rs` for one that keeps the tokens
 //! of its siblings. Nothing here knows Nomad's wire types.
 
+mod checks;
 mod companion;
 mod endpoint;
 mod environment;
@@ -23,6 +24,7 @@ mod supervisor_client;
 mod token;
 mod token_spec;
 
+pub use checks::StartChecks;
 pub use exec::{ExecPipe, Output, Session};
 pub use host::Host;
 pub use node::{Node, Task};

@@ -90,7 +90,14 @@ impl Process {
                 None
             }
             TokenSource::None { is_proxy: true } => refuse_empty_proxy_token(host).await.map(|()| None)?,
-            TokenSource::None { is_proxy: false } => None,
+            TokenSource::None { is_proxy: false } => {
+                // An identity with neither `file` nor `env` leaves no trace that a driver could see.
+                if spec.env.contains_key("NOMAD_TOKEN_consul") {
+                    let message = "This task gets no Consul token, as identity \"consul\" has no JWT file. Add to that block:\nfile = true";
+                    host.events.emit(&spec.owner.alloc_id, &spec.dir.task, message.to_owned());
+                }
+                None
+            }
         };
         let started = launch(host, spec, command, plan, token.clone()).await;
         if started.is_err()

@@ -5,18 +5,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::spec::{Port, Spec, run_key};
+use super::spec::Port;
 use crate::config::{CheckKind, CheckOptions, ServiceOptions};
 use crate::consul::{Check, Service};
 use crate::state::Registration;
 
 /// Each run has ids of its own, so that the clean-up after one cannot remove the services of the next.
-pub fn services(spec: &Spec, blocks: &[ServiceOptions]) -> Result<Vec<Registration>> {
+pub fn services(
+    run: &str,
+    ports: &BTreeMap<String, Port>,
+    blocks: &[ServiceOptions],
+) -> Result<Vec<Registration>> {
     let mut registrations = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
-        let id = format!("keeper-{}-{index}", run_key(&spec.id));
+        let id = format!("keeper-{run}-{index}");
         let service =
-            service(id, block, &spec.ports).with_context(|| format!("consul: service {:?}", &*block.name))?;
+            service(id, block, ports).with_context(|| format!("consul: service {:?}", &*block.name))?;
         registrations.push(Registration::of(serde_json::to_value(service)?));
     }
     Ok(registrations)

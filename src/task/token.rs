@@ -356,7 +356,10 @@ impl TaskToken {
 }
 
 pub fn not_started(task: &str) -> String {
-    format!("Task {task:?} has not started: if the group has no such task, correct its name in serve")
+    format!(
+        "Task {task:?} has not started yet. A poststart task waits for the main tasks, and gets its token then. Only \
+         if the group has no task of this name, correct its name in serve"
+    )
 }
 
 pub fn secrets_on_disk_advice() -> &'static str {

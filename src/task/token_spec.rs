@@ -9,7 +9,7 @@ use super::environment::is_denied;
 use super::host::Host;
 use super::services::services;
 use super::spec::{Spec, run_key};
-use crate::config::{ChangeMode, Endpoint, ScriptOptions, TokenOptions};
+use crate::config::{ChangeMode, Endpoint, PluginOptions, ScriptOptions, TokenOptions};
 use crate::proxy::new_key;
 use crate::sandbox::User;
 use crate::state::{
@@ -43,7 +43,7 @@ pub fn for_process(
     );
     spec.files.proxy = is_proxy;
     spec.files.connect = is_proxy || options.connect || task.dir.has(SI_TOKEN);
-    Ok(record(host, spec, services(task, &options.service)?))
+    Ok(record(host, spec, services(&run_key(&task.id), &task.ports, &options.service)?))
 }
 
 pub fn for_served(host: &Host, companion: &Spec, task: &str, options: &TokenOptions) -> Result<TokenRecord> {
@@ -66,11 +66,16 @@ fn endpoint(host: &Host, task: &Spec, options: &TokenOptions) -> Result<Option<E
         Some(Endpoint::Socket) => Listen::Socket { id: format!("{:016x}", fastrand::u64(..)) },
         Some(Endpoint::Tcp(address)) => Listen::Tcp { address, network: task.network.clone() },
     };
+    check_endpoint(options, &host.options)?;
+    Ok(Some(EndpointSpec { key: new_key()?, listen }))
+}
+
+pub fn check_endpoint(options: &TokenOptions, grants: &PluginOptions) -> Result<()> {
     ensure!(
-        host.options.allow_endpoint,
+        options.endpoint.is_none() || grants.allow_endpoint,
         "this node's plugin has allow_endpoint = false: remove endpoint from the consul block in the task's config"
     );
-    Ok(Some(EndpointSpec { key: new_key()?, listen }))
+    Ok(())
 }
 
 pub fn extra_files(options: &TokenOptions) -> Arc<[ExtraFile]> {

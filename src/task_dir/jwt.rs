@@ -65,7 +65,8 @@ impl IdentityNames {
             }
         }
         Err(Cause::Identity.because(format!(
-            "task {:?} has no JWT file, so add this, with no filepath:\n{}",
+            "task {:?} has no JWT file. Nomad gives a poststop task none after `nomad job stop`, so such a task needs \
+             the relay's key _keeper/token. To any other, add this, with no filepath:\n{}",
             dir.task,
             self.block()
         )))

@@ -113,7 +113,7 @@ fn a_mistake_fails_its_task_with_the_fix(setup: Setup) {
     let task = || Task::listener("t");
     let mistakes = [
         (task().consul("").identity(&IDENTITY.replace("file = true", "")), "file = true"),
-        (task().consul("").anonymous(), "so add this, with no filepath"),
+        (task().consul("").anonymous(), "add this, with no filepath"),
         (task().identity(&IDENTITY.replace("ttl = \"20s\"", "")), "add ttl = \"1h\""),
         (
             task().consul("change_mode = \"signal\"\nchange_signal = \"SIGHOP\""),
