@@ -11,10 +11,10 @@ job "api" {
       name = "api"
       port = "8080"
 
-      # Nomad registers the service and its proxy with this identity.
+      # Nomad registers the service and its proxy with this identity. The relay needs it to last.
       identity {
         aud = ["consul.io"]
-        ttl = "1h"
+        ttl = "8760h"
       }
 
       connect {

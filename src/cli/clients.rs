@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use reqwest::Method;
+use serde::de::DeserializeOwned;
 
 use crate::config::{ConsulOptions, decode};
 use crate::consul::{Consul, Settings};
 use crate::daemon::{NodeStatus, ask_status};
 use crate::env::variable;
+use crate::fault::Fault;
 use crate::secret::Secret;
 
 pub struct Clients {
@@ -29,6 +32,12 @@ impl Clients {
             Err(_) => consul_from_environment(),
         };
         Ok(Self { plugin, consul: Consul::new(consul?), operator_token: operator_token()? })
+    }
+
+    /// With the operator's token.
+    pub async fn read<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, Fault> {
+        let agent = &self.consul.local().agent;
+        agent.operate(Method::GET, path, self.operator_token.as_ref(), agent.scope()).await
     }
 }
 

@@ -1,5 +1,6 @@
 //! The commands that an operator runs.
 
+mod catalog;
 mod clients;
 mod doctor;
 mod install;
@@ -70,7 +71,7 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// List, or delete, keeper's tokens that no task holds any longer
+    /// List, or delete, keeper's tokens that no task holds any longer, and services whose allocation is over
     ///
     /// It reaches Consul and Nomad by the CONSUL_* and NOMAD_* variables. On a node it also asks the
     /// daemon, to find old tokens of running tasks that a snapshot restore has revived.

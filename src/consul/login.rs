@@ -8,6 +8,10 @@ use crate::fault::Fault;
 use crate::secret::Secret;
 use crate::state::{Owner, Scope, Token};
 
+/// It has the form of a signed JWT, so Consul finds the auth method and fetches Nomad's keys before it refuses it.
+/// A login with it tries both, and needs no token and makes none.
+pub const UNSIGNED_JWT: &str = "eyJhbGciOiJSUzI1NiJ9.e30.AA";
+
 pub struct Login<'a> {
     pub jwt: &'a Secret,
     /// The task's choice, if it made one.

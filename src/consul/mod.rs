@@ -10,8 +10,8 @@ mod watch;
 
 pub use agent::Agent;
 pub use datacenters::Consul;
-pub use login::{LoggedIn, Login, LoginError, Urgency, login_meta};
-pub use refusal::{Refusal, unreachable};
+pub use login::{LoggedIn, Login, LoginError, UNSIGNED_JWT, Urgency, login_meta};
+pub use refusal::{Refusal, no_replication, unreachable};
 pub use services::{Check, Service};
 pub use settings::{Settings, complete};
 pub use watch::Health;

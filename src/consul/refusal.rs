@@ -56,6 +56,10 @@ impl Refusal {
                 Cause::Denied,
                 "the Consul agent blocks this call: see its http_config.allow_write_http_from and block_endpoints",
             ),
+            _ if self.says(&["error checking JWKSURL"]) => (
+                Cause::Jwks,
+                "Consul cannot fetch Nomad's keys: start Nomad, or give --jwks-url and --jwks-ca-file",
+            ),
             300..=399 => (
                 Cause::BadRequest,
                 "the reply is a redirect, which keeper never follows: give Consul's own address",

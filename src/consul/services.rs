@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::agent::Agent;
 use crate::fault::Fault;
+use crate::secret::Secret;
 use crate::state::{Registration, Token};
 
 /// In the shape that Consul's API takes.
@@ -87,6 +88,15 @@ impl Agent {
         let scope = service.scope.as_ref().unwrap_or(&token.scope);
         match self.service_call(Method::PUT, &path, &token.secret, |to| to.query(scope)).await? {
             Err(refusal) if !refusal.is_unknown_service() => Err(refusal.registration_fault(&service.name)),
+            _ => Ok(()),
+        }
+    }
+
+    /// For an operator. It does nothing if this agent has no such service.
+    pub async fn deregister_id(&self, token: &Secret, id: &str) -> Result<(), Fault> {
+        let path = ["agent", "service", "deregister", id];
+        match self.service_call(Method::PUT, &path, token, |to| to.query(self.scope())).await? {
+            Err(refusal) if !refusal.is_unknown_service() => Err(refusal.fault()),
             _ => Ok(()),
         }
     }

@@ -1,24 +1,28 @@
 //! Nomad's HTTP API, for the operator's commands. The daemon itself never calls it.
 
+mod agent;
 mod job;
+mod plan;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use reqwest::{Client, StatusCode};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
-pub use job::{Group, Job, Service, Task};
+pub use agent::AgentInfo;
+pub use job::{Group, IdentityBlock, Job, JobFile, Service, Task, Template};
 
 use crate::DRIVER;
 use crate::env::{flag, variable};
 use crate::http::{Address, Tls, basic_auth};
 
-const DEFAULT_AUTH_METHOD: &str = "nomad-workloads";
+/// A client need not be within reach of where a command runs.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Nomad {
     address: Address,
@@ -56,6 +60,8 @@ pub struct Node {
     pub id: String,
     pub name: String,
     pub address: String,
+    pub datacenter: String,
+    pub node_pool: String,
     pub status: String,
     pub version: String,
     drivers: Option<BTreeMap<String, Driver>>,
@@ -70,34 +76,30 @@ pub struct Driver {
     attributes: Option<BTreeMap<String, String>>,
 }
 
-/// What an agent says of itself.
-#[derive(Deserialize)]
-pub struct AgentInfo {
-    config: Json,
-    stats: Json,
+pub enum Planned {
+    Accepted,
+    /// With Nomad's reason.
+    Refused(String),
+    /// The token may not plan the job.
+    Denied,
 }
 
 impl Nomad {
     /// From the variables that Nomad's own client reads.
     pub fn from_environment() -> Result<Self> {
-        let path = |name| variable(name).map(PathBuf::from);
-        let tls = Tls {
-            ca_file: path("NOMAD_CACERT"),
-            ca_path: path("NOMAD_CAPATH"),
-            cert_file: path("NOMAD_CLIENT_CERT"),
-            key_file: path("NOMAD_CLIENT_KEY"),
-            server_name: variable("NOMAD_TLS_SERVER_NAME"),
-            skip_verify: flag("NOMAD_SKIP_VERIFY", variable("NOMAD_SKIP_VERIFY"))? == Some(true),
-        };
+        let tls = tls_from_environment()?;
         let address = variable("NOMAD_ADDR").unwrap_or("127.0.0.1:4646".into());
         let use_tls = !address.contains("://") && (tls.ca_file.is_some() || tls.ca_path.is_some());
-        let address = Address::new(&address, 4646, use_tls, tls).context("NOMAD_ADDR")?;
-        let client = address.client(&address.read_pem()?)?.timeout(Duration::from_secs(60)).build()?;
+        Self::at(Address::new(&address, 4646, use_tls, tls).context("NOMAD_ADDR")?, Duration::from_secs(60))
+    }
+
+    fn at(address: Address, timeout: Duration) -> Result<Self> {
+        let client = address.client(&address.read_pem()?)?.timeout(timeout).build()?;
         Ok(Self { address, client })
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
-        let mut request = self.client.get(self.address.url(path)).query(query);
+    fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {
+        let mut request = self.client.request(method, self.address.url(path)).query(query);
         request = request.query(&[("region", variable("NOMAD_REGION"))]);
         if let Some(token) = variable("NOMAD_TOKEN") {
             request = request.header("X-Nomad-Token", token);
@@ -105,20 +107,62 @@ impl Nomad {
         if let Some(auth) = variable("NOMAD_HTTP_AUTH") {
             request = request.header(reqwest::header::AUTHORIZATION, basic_auth(&auth));
         }
-        let address = &self.address.text;
-        let reply = request.send().await.map_err(|error| {
-            let detail = anyhow::Error::from(error).root_cause().to_string();
+        request
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        request.send().await.map_err(|error| {
+            let (address, detail) = (&self.address.text, anyhow::Error::from(error).root_cause().to_string());
             anyhow::anyhow!("cannot reach Nomad at {address}: start it, or set NOMAD_ADDR ({detail})")
-        })?;
+        })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
+        let reply = self.send(self.request(Method::GET, path, query)).await?;
         match reply.status() {
-            StatusCode::OK => {
-                reply.json().await.with_context(|| format!("{address} does not answer as Nomad does"))
-            }
+            StatusCode::OK => reply
+                .json()
+                .await
+                .with_context(|| format!("{} does not answer as Nomad does", self.address.text)),
             StatusCode::FORBIDDEN => {
                 bail!("Nomad denied reading {}: set NOMAD_TOKEN to a token that may", path[0])
             }
             status => bail!("Nomad answered {status}: {:.300}", reply.text().await?.trim()),
         }
+    }
+
+    /// Gives the job the identities that the servers would add. Nomad stores nothing.
+    pub async fn plan(&self, file: &mut JobFile) -> Result<Planned> {
+        let id = unused_name();
+        let request =
+            self.request(Method::POST, &["job", &id, "plan"], &[("namespace", &file.job.namespace)]);
+        let reply = self.send(request.json(&plan::request(&file.whole, &id))).await?;
+        match reply.status() {
+            StatusCode::OK => {
+                plan::Diff::deserialize(&reply.json::<Json>().await?["Diff"])?
+                    .add_identities_to(&mut file.job);
+                Ok(Planned::Accepted)
+            }
+            StatusCode::FORBIDDEN => Ok(Planned::Denied),
+            _ => Ok(Planned::Refused(reply.text().await?.trim().replace(&id, &file.job.id))),
+        }
+    }
+
+    /// Asks a client directly, as `nomad alloc logs` does, since servers do not know its configuration.
+    pub async fn client_agent(&self, node_id: &str, region: &str) -> Result<AgentInfo> {
+        let node: Json = self.get(&["node", node_id], &[]).await?;
+        let tls = Tls { server_name: Some(format!("client.{region}.nomad")), ..tls_from_environment()? };
+        let address = node["HTTPAddr"].as_str().unwrap_or_default();
+        let client = Self::at(Address::new(address, 4646, node["TLSEnabled"] == true, tls)?, CLIENT_TIMEOUT)?;
+        let agent = client.agent().await.ok().filter(|agent| agent.node_id() == Some(node_id));
+        agent.with_context(|| format!("its agent cannot be read at {address}"))
+    }
+
+    /// A policy can hide one namespace and grant all others, and nothing then shows that one is hidden.
+    pub async fn hides_nothing(&self) -> bool {
+        let token = self.get::<Json>(&["acl", "token", "self"], &[]).await;
+        token.is_ok_and(|token| token["Type"] == "management")
+            || self.agent().await.is_ok_and(|agent| !agent.has_acls())
     }
 
     pub async fn agent(&self) -> Result<AgentInfo> {
@@ -139,8 +183,10 @@ impl Nomad {
         self.get(&["allocations"], &[("namespace", "*")]).await
     }
 
+    /// Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
+    /// token for every namespace may read one that does not exist.
     pub async fn may_read_all_namespaces(&self) -> bool {
-        self.allocations(&unused_namespace()).await.is_ok()
+        self.allocations(&unused_name()).await.is_ok()
     }
 
     pub async fn job(&self, namespace: &str, id: &str) -> Result<Job> {
@@ -172,9 +218,20 @@ impl Nomad {
     }
 }
 
-/// Asked for all namespaces at once, Nomad silently leaves out those that the token may not read. Only a
-/// token for every namespace may read one that does not exist, such as this.
-pub fn unused_namespace() -> String {
+fn tls_from_environment() -> Result<Tls> {
+    let path = |name| variable(name).map(PathBuf::from);
+    Ok(Tls {
+        ca_file: path("NOMAD_CACERT"),
+        ca_path: path("NOMAD_CAPATH"),
+        cert_file: path("NOMAD_CLIENT_CERT"),
+        key_file: path("NOMAD_CLIENT_KEY"),
+        server_name: variable("NOMAD_TLS_SERVER_NAME"),
+        skip_verify: flag("NOMAD_SKIP_VERIFY", variable("NOMAD_SKIP_VERIFY"))? == Some(true),
+    })
+}
+
+/// No job and no namespace has it.
+pub fn unused_name() -> String {
     format!("keeper-{:016x}", fastrand::u64(..))
 }
 
@@ -220,62 +277,4 @@ impl Allocation {
         let last = events.iter().rfind(|event| telling.iter().any(|kind| event["Type"] == *kind))?;
         if last["Type"] == "Started" { None } else { last["DisplayMessage"].as_str() }
     }
-}
-
-impl AgentInfo {
-    /// `None` for an agent that is only a server.
-    pub fn node_id(&self) -> Option<&str> {
-        self.stats["client"]["node_id"].as_str()
-    }
-
-    pub fn is_server(&self) -> bool {
-        self.stats["nomad"].is_object()
-    }
-
-    pub fn plugin_dir(&self) -> PathBuf {
-        text(&self.config["PluginDir"]).map_or_else(|| self.data_dir().join("plugins"), Into::into)
-    }
-
-    pub fn alloc_dir(&self) -> PathBuf {
-        text(&self.config["Client"]["AllocDir"]).map_or_else(|| self.data_dir().join("alloc"), Into::into)
-    }
-
-    fn data_dir(&self) -> PathBuf {
-        text(&self.config["DataDir"]).unwrap_or_default().into()
-    }
-
-    pub fn reaches_consul_at(&self, socket: &Path) -> bool {
-        let address = text(&self.consul()["Addr"]).unwrap_or_default();
-        address.strip_prefix("unix://").is_some_and(|path| Path::new(path) == socket)
-    }
-
-    pub fn has_consul_token(&self) -> bool {
-        text(&self.consul()["Token"]).is_some()
-    }
-
-    /// Whether servers give an identity to each task that has none.
-    pub fn adds_task_identity(&self) -> bool {
-        self.consul()["TaskIdentity"].is_object()
-    }
-
-    pub fn adds_service_identity(&self) -> bool {
-        self.consul()["ServiceIdentity"].is_object()
-    }
-
-    /// Where Nomad itself logs in for tasks.
-    pub fn task_auth_method(&self) -> &str {
-        text(&self.consul()["TaskIdentityAuthMethod"]).unwrap_or(DEFAULT_AUTH_METHOD)
-    }
-
-    pub fn service_auth_method(&self) -> &str {
-        text(&self.consul()["ServiceIdentityAuthMethod"]).unwrap_or(DEFAULT_AUTH_METHOD)
-    }
-
-    fn consul(&self) -> &Json {
-        &self.config["Consuls"][0]
-    }
-}
-
-fn text(value: &Json) -> Option<&str> {
-    value.as_str().filter(|text| !text.is_empty())
 }

@@ -162,19 +162,58 @@ fn rotate_takes_one_allocation_after_the_other(setup: Setup) {
     assert_eq!(all.iter().filter(|alloc| alloc.status("t")["state"] == "ok").count(), 3);
 }
 
+/// Each client has its own Consul agent, as Nomad removes from an agent the services that it does not know.
+fn start_client(cluster: &Cluster, name: &str, address: &str, plugin: Option<&str>) {
+    let (client, agent) = (format!("nomad-client-{name}"), format!("consul-{name}"));
+    let token = &cluster.consul.root_token;
+    let mut config = format!("consul {{\naddress = \"{address}:8500\"\ntoken = {token:?}\n}}\n");
+    if let Some(binary) = plugin {
+        let state_dir = cluster.path(&format!("keeper-{name}"));
+        run(std::process::Command::new(binary)
+            .args(["install", "--state-dir", &state_dir, "--plugin-dir"])
+            .arg(cluster.path(&format!("{client}.plugins"))));
+        config += &format!(
+            "plugin \"nomad-driver-keeper\" {{\nconfig {{\nstate_dir = {state_dir:?}\nlog_collection = \"driver\"\n\
+             consul {{ address = {address:?} }}\n}}\n}}"
+        );
+    }
+    cluster
+        .setup()
+        .file(&format!("{agent}.address"), address)
+        .file(
+            &format!("{agent}.d/client.hcl"),
+            "server = false\nbootstrap = false\nretry_join = [\"127.0.0.1\"]",
+        )
+        .file(&format!("{client}.address"), address)
+        .file(&format!("{client}.d/more.hcl"), &config);
+    cluster.start(&agent);
+    cluster.start(&client);
+}
+
 e2e!(doctor_finds_each_planted_fault_of_a_cluster_and_no_other, v1_11_3);
 fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
-    let cluster = setup.file("nomad-acls", "").start();
+    let cluster = setup
+        .file("nomad-acls", "")
+        .driver_logs()
+        .plugin("log_collection = \"driver\"\nrelay = true")
+        .start();
     let consul = &cluster.consul;
+    start_client(&cluster, "old", "127.0.0.2", Some(&last_release()));
+    start_client(&cluster, "bare", "127.0.0.3", None);
     let native = |name: &str, ttl: &str| {
         let identity =
             format!("identity {{\nname = \"consul_default\"\naud = [\"consul.io\"]\nttl = {ttl:?}\n}}");
         Task::script(name, "exec sleep 999").anonymous().driver("raw_exec").with("consul {}").with(&identity)
     };
-    let sound = cluster.run("sound", &[native("b", "8760h")]);
-    let kept = cluster.run("kept", &[Task::listener("a").on_hup("service { name = \"a\" }")]);
-    let dead = cluster.run("dead", &[native("c", "8760h")]);
-    let short = cluster.run("short", &[native("d", "1h")]);
+    let on_first = "constraint {\nattribute = \"${attr.driver.keeper.relay}\"\nvalue = \"true\"\n}";
+    let run_on_first = |name, task| cluster.run_group(name, on_first, &[task]);
+    let sound = run_on_first(
+        "sound",
+        native("b", "8760h").with("template {\ndata = \"x\"\ndestination = \"local/x\"\n}"),
+    );
+    let kept = run_on_first("kept", Task::listener("a").on_hup("service { name = \"a\" }"));
+    let dead = run_on_first("dead", native("c", "8760h"));
+    let short = run_on_first("short", native("d", "1h"));
     for (alloc, task) in [(&sound, "b"), (&kept, "a"), (&dead, "c"), (&short, "d")] {
         alloc.await_state(task, "running");
         until_eq(
@@ -202,20 +241,67 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
             (format!("{} {}", string(&one["verdict"]), string(&one["subject"])), found)
         }))
     };
-    let findings = examine(&[]);
+    // Sound jobs, on both nodes with keeper. Each one costs `doctor` one request.
+    let (mut jobs, mut findings) = (0, Vec::new());
+    for total in [scaled(10, 250), scaled(40, 1000)] {
+        for number in jobs..total {
+            let task =
+                Task::program("t", "/bin/sleep", &["9999"]).jwt_ttl("1h").with("logs { disabled = true }");
+            cluster.submit(&job(
+                &format!("sound-{number}"),
+                &[group(
+                    "g",
+                    "spread { attribute = \"${node.unique.id}\" }\nephemeral_disk { size = 101 }",
+                    &[task],
+                )],
+            ));
+        }
+        jobs = total;
+        let running = || {
+            let allocs = cluster.nomad("GET", "allocations?task_states=false", Json::Null);
+            items(&allocs).filter(|alloc| alloc["ClientStatus"] == "running").count()
+        };
+        until_eq(running, jobs + 4);
+        let requests = || cluster.log().matches("request complete: method=GET").count();
+        let (before, began) = (requests(), std::time::Instant::now());
+        findings = examine(&[]);
+        let (time, sent) = (began.elapsed(), watch(|| requests() - before, |sent| *sent >= jobs));
+        println!("{jobs} jobs: {sent} requests to Nomad, {time:?}");
+        assert!(sent <= jobs + 12, "{sent}");
+    }
     let subjects = Vec::from_iter(findings.iter().map(|(subject, found)| (&**subject, found.len())));
     let expected = [
         ("fail dead tokens", 1),
         ("fail orphaned services", 1),
         ("fail jobs at risk", 1),
         ("fail jobs that the relay cannot keep", 1),
+        ("fail nodes without keeper", 1),
         ("fail nodes without the relay", 1),
+        ("fail nodes with an old keeper", 1),
     ];
     assert_eq!(subjects, expected, "{findings:#?}");
     assert_eq!(findings[0].1, [format!("default/dead {:.8}/c", dead.id)]);
     assert_eq!(findings[1].1, [format!("{orphan} on ours")]);
     assert_says(&findings[2].1[0], "default/kept, group g: task \"a\" has keeper services, but no check");
     assert_says(&findings[3].1[0], "default/short, group g: its JWTs last under 30 days");
+    assert_says(&findings[4].1[0], "nomad-client-bare");
+    assert_says(&findings[6].1[0], "nomad-client-old: 0.1.0");
+
+    // `sweep` removes the same orphan, unless its token might not see every allocation.
+    let rules = "namespace \"*\" { policy = \"read\" }\nnode { policy = \"read\" }";
+    cluster.nomad("POST", "acl/policy/read", json!({"Name": "read", "Rules": rules}));
+    let reader = cluster.nomad("POST", "acl/token", json!({"Type": "client", "Policies": ["read"]}));
+    let mut sweep = cluster.cli("nomad-driver-keeper");
+    let shown = run(sweep.args(["sweep", "--yes"]).env("NOMAD_TOKEN", string(&reader["SecretID"])));
+    assert_says(&shown, "Spared 2 services");
+    assert_says(&cluster.keeper(&["sweep"]).1, "Add --yes to remove them");
+    assert_eq!(consul.instances("old"), 2);
+    assert_says(&cluster.keeper(&["sweep", "--yes"]).1, "Removed 1 of 1");
+    assert_eq!(
+        (consul.get("catalog/service/old")[0]["Node"].clone(), consul.instances("old")),
+        (json!("foreign"), 1)
+    );
+    assert_eq!(consul.instances("a"), 1);
 
     let weak = examine(&[("NOMAD_TOKEN", ""), ("CONSUL_HTTP_TOKEN", "")]);
     let subjects = Vec::from_iter(weak.iter().map(|(subject, _)| &**subject));
@@ -223,4 +309,25 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
     for subject in ["skip nodes", "skip tokens", "skip services"] {
         assert!(subjects.contains(&subject), "{weak:#?}");
     }
+}
+
+e2e!(sweep_removes_the_service_that_a_dead_token_has_left, v1_7_7);
+fn sweep_removes_the_service_that_a_dead_token_has_left(setup: Setup) {
+    let cluster = setup.start();
+    let service = "service {\nname = \"s\"\nidentity {\naud = [\"consul.io\"]\nttl = \"1h\"\n}\n}";
+    let alloc = cluster.run_group("j", service, &[Task::listener("t").anonymous()]);
+    until_eq(|| cluster.consul.instances("s"), 1);
+    assert_says(&cluster.keeper(&["sweep", "--yes", "--min-age=0s"]).1, "Found no token");
+    cluster.consul.delete_login_tokens();
+    cluster.stop_job("j");
+    alloc.await_state("t", "dead");
+    cluster.stop("nomad", "INT");
+
+    let sweep = |args: &[&str]| {
+        run(cluster.cli("nomad-driver-keeper").arg("sweep").args(args).env("NOMAD_ADDR", "127.0.0.1:4656"))
+    };
+    sweep(&["--yes"]);
+    assert_eq!(cluster.consul.instances("s"), 1, "an allocation that has just ended is spared");
+    assert_says(&sweep(&["--yes", "--min-age=0s"]), "Removed 1 of 1");
+    assert_eq!((cluster.consul.instances("s"), cluster.consul.get("agent/services")), (0, json!({})));
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::findings::Findings;
 use crate::cli::clients::Clients;
-use crate::consul::Login;
+use crate::consul::{Login, UNSIGNED_JWT};
 use crate::fault::Cause;
 use crate::secret::Secret;
 use crate::state::Owner;
@@ -16,12 +16,8 @@ pub enum Datacenter {
     LacksReplication,
 }
 
-/// In `methods`, `None` stands for the plugin's own.
-pub async fn check(
-    findings: &mut Findings,
-    clients: &Clients,
-    methods: BTreeSet<Option<&str>>,
-) -> Datacenter {
+/// `methods` are those that keeper would log in to.
+pub async fn check(findings: &mut Findings, clients: &Clients, methods: BTreeSet<&str>) -> Datacenter {
     let consul = &clients.consul;
     let agent = &consul.local().agent;
     if findings.require("consul", agent.leader().await).is_none() {
@@ -44,17 +40,16 @@ pub async fn check(
     };
 
     for auth_method in methods {
-        // Consul looks for the method before it looks at the JWT, so this needs no token and makes none.
-        let jwt = Secret::new("not-a-jwt");
+        let jwt = Secret::new(UNSIGNED_JWT);
         let owner = Owner::default();
-        let login = Login::new(&jwt, auth_method, &owner);
-        // Away from a node we cannot know which method its plugin uses.
-        let is_guess = auth_method.is_none() && clients.plugin.is_err();
+        let login = Login::new(&jwt, Some(auth_method), &owner);
+        // Away from a node we know neither its plugin's method for sure, nor its `primary`.
+        let is_guess =
+            |cause| clients.plugin.is_err() && matches!(cause, Cause::AuthMethod | Cause::Replication);
         match consul.login(login).await.map_err(|error| error.fault) {
-            Err(fault) if is_guess && fault.cause == Cause::AuthMethod => findings.skip("auth method", fault),
+            Err(fault) if is_guess(fault.cause) => findings.skip("auth method", fault),
             Err(fault) if fault.cause != Cause::Jwt => findings.fail("auth method", fault),
-            _ => findings
-                .ok("auth method", format!("{:?} exists", auth_method.unwrap_or(consul.auth_method()))),
+            _ => findings.ok("auth method", format!("{auth_method:?} exists, and fetches its keys")),
         }
     }
     datacenter

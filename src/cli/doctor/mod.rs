@@ -1,24 +1,32 @@
 //! `doctor`: from a symptom to its cause. Each line says ok, or what to do.
 
+mod acls;
 mod chain;
+mod client;
 mod consul;
 mod findings;
 mod fleet;
+mod job;
+mod logins;
 mod native;
 mod node;
-mod options;
+mod restarts;
+mod selector;
+mod setting;
+mod start;
 mod traps;
 mod usage;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use self::acls::Acls;
+use self::client::Client;
 use self::findings::Findings;
 use super::clients::Clients;
 use super::output::Format;
-use crate::nomad::{Group, Job, Nomad};
+use crate::nomad::{Group, JobFile, Nomad};
 
 #[derive(clap::Args)]
 pub struct DoctorArgs {
@@ -53,11 +61,16 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
         Some(path) => {
             let mut flags: Vec<_> = args.var.iter().map(|var| format!("-var={var}")).collect();
             flags.extend(args.var_file.iter().map(|file| format!("-var-file={file}")));
-            file = Some(Job::from_file(path, &flags)?);
+            file = Some(JobFile::read(path, &flags)?);
         }
         None => {}
     }
-    let job = file.as_ref().or(alloc.as_ref().and_then(|alloc| alloc.job.as_ref()));
+    let mut findings = Findings::new(format);
+    let agent = nomad.agent().await;
+    if let Some(file) = &mut file {
+        job::complete(&mut findings, &nomad, agent.as_ref().ok(), file).await;
+    }
+    let job = file.as_ref().map(|file| &file.job).or(alloc.as_ref().and_then(|alloc| alloc.job.as_ref()));
     let mut groups: Vec<&Group> = job.iter().flat_map(|job| &job.task_groups).collect();
     if let Some(alloc) = &alloc {
         groups.retain(|group| group.name == alloc.task_group);
@@ -70,9 +83,7 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
         Vec::from_iter(tasks().map(|task| &*task.name)).join(", ")
     );
 
-    let mut findings = Findings::new(format);
     let clients = Clients::new(state_dir).await?;
-    let agent = nomad.agent().await;
     // A job file is often checked far from any node, and a job without keeper needs no plugin.
     let needs_plugin = file.is_none() && (job.is_none() || tasks().any(usage::is_ours));
     node::check(&mut findings, &clients.plugin, &agent, needs_plugin);
@@ -88,24 +99,24 @@ pub async fn doctor(state_dir: &Path, args: DoctorArgs, format: Format) -> Resul
         node::check_secrets(&mut findings, status, alloc_id);
         node::check_relay(&mut findings, status, agent.as_ref().ok(), alloc_id);
     }
-    let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
-    let mut methods: BTreeSet<_> = kept.iter().map(|token| token.auth_method()).collect();
-    if job.is_none() {
-        methods.insert(None);
-    }
-    let datacenter = consul::check(&mut findings, &clients, methods).await;
+    let Some(job) = job else {
+        consul::check(&mut findings, &clients, [clients.consul.auth_method()].into()).await;
+        return findings.finish();
+    };
 
-    if job.is_some() {
-        let cluster =
-            native::Cluster::ask(&mut findings, &nomad, agent.as_ref().ok(), alloc.as_ref(), &clients).await;
-        for group in &groups {
-            let problems = [traps::find(group), native::find(group, &cluster, datacenter)].concat();
-            findings.all_clear_or(
-                &format!("group {}", group.name),
-                "these checks found no fault in it",
-                problems,
-            );
-        }
+    let client =
+        Client::find(&mut findings, &nomad, agent.as_ref().ok(), state_dir, job, alloc.as_ref()).await;
+    let kept: Vec<_> = groups.iter().flat_map(|group| usage::kept_tokens(group)).collect();
+    let plugins_method = client.plugin.as_ref().map(|plugin| &*plugin.options.consul.auth_method);
+    let methods = kept.iter().filter_map(|token| token.auth_method().or(plugins_method)).collect();
+    let datacenter = consul::check(&mut findings, &clients, methods).await;
+    let acls = Acls::ask(&mut findings, &clients, datacenter).await;
+    let checks = job::Checks { job, client: &client, datacenter, acls: acls.as_ref() };
+    for group in &groups {
+        checks.check_group(&mut findings, group);
+    }
+    if file.is_some() {
+        checks.check_starts(&mut findings).await;
     }
     if let Some(alloc) = &alloc {
         let is_wanted = |name: &str| wanted_task.is_none_or(|wanted| wanted == name);

@@ -86,7 +86,10 @@ pub fn check_relay(
 ) {
     let Some(socket) = &status.relay else { return };
     match agent.filter(|agent| agent.node_id().is_some()) {
-        Some(agent) if agent.reaches_consul_at(socket) => findings.ok("relay", "Nomad reaches Consul through it"),
+        Some(agent) if agent.consul_socket() == Some(socket) => match &agent.consul_tls_options()[..] {
+            [] => findings.ok("relay", "Nomad reaches Consul through it"),
+            options => findings.fail("relay", tls_advice(options)),
+        },
         Some(_) => findings.fail(
             "relay",
             format!(
@@ -109,6 +112,13 @@ pub fn check_relay(
         );
         findings.fail("relay", format!("{message}. {LONG_TTL_ADVICE}"));
     }
+}
+
+pub fn tls_advice(options: &[&str]) -> String {
+    format!(
+        "Nomad would speak TLS to the relay, which has none. Move {} from Nomad's own consul block to the plugin's",
+        options.join(" and ")
+    )
 }
 
 pub fn check_tokens(findings: &mut Findings, status: &NodeStatus) {

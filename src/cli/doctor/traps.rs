@@ -1,10 +1,10 @@
 //! Mistakes in a job that uses keeper, each with the lines to change. Pure.
 
-use super::usage::{KeptToken, is_ours, kept_tokens, served_by};
-use crate::nomad::{Group, Task};
+use super::usage::{KeptToken, companions_template, kept_tokens, served_by};
+use crate::nomad::{Group, Job, Task};
 use crate::task_dir::{TEMPLATE, TOKEN_VARIABLES};
 
-pub fn find(group: &Group) -> Vec<String> {
+pub fn find(job: &Job, group: &Group) -> Vec<String> {
     let mut traps = Vec::new();
     let kept: Vec<_> = kept_tokens(group).collect();
     for task in &group.tasks {
@@ -14,25 +14,19 @@ pub fn find(group: &Group) -> Vec<String> {
             of_task.extend(of_identity(token));
             of_task.extend(of_templates(token));
             of_task.extend(of_services(group, token));
+            of_task.extend(of_poststop(job, token));
         }
         of_task.extend(of_companion(group, task));
         let is_served = token.is_some_and(|token| token.companion.is_some());
         of_task.extend(of_serving(task, is_served));
-        if is_ours(task)
-            && let Some(refusal) = super::options::refusal(&task.config)
-        {
-            of_task.push(format!("would be refused at its start: {refusal}"));
-        }
         traps.extend(of_task.iter().map(|trap| format!("task {:?} {trap}", task.name)));
     }
     traps
 }
 
 fn of_identity(token: &KeptToken) -> Vec<String> {
-    let wanted = token.identity();
-    let named = |name: &String| token.task.identities.iter().find(|one| one.name == *name);
-    let Some(identity) = wanted.names().iter().find_map(named) else {
-        return vec![format!("has no identity to log in with. Add:\n{}", wanted.block())];
+    let Some(identity) = token.identity_block() else {
+        return vec![format!("has no identity to log in with. Add:\n{}", token.identity().block())];
     };
     let block = format!("identity {:?}", identity.name);
     let place = if token.companion.is_some() { "its template" } else { "the consul block in its config" };
@@ -87,6 +81,18 @@ fn of_services(group: &Group, token: &KeptToken) -> Option<String> {
     if has_keeper_services && is_unchecked { Some(trap.into()) } else { None }
 }
 
+/// A batch job ends by itself, and its poststop task then has a JWT.
+fn of_poststop(job: &Job, token: &KeptToken) -> Option<String> {
+    if token.companion.is_some() || token.task.lifecycle.hook != "poststop" || job.is_batch() {
+        return None;
+    }
+    Some(
+        "is a poststop task, and after `nomad job stop` Nomad gives it no JWT. Remove its identity and the consul \
+         block in its config, and give it a template on the relay's key _keeper/token"
+            .into(),
+    )
+}
+
 fn of_companion(group: &Group, task: &Task) -> Vec<String> {
     let unknown = served_by(task).filter(|name| group.tasks.iter().all(|other| other.name != *name));
     let mut traps: Vec<_> = unknown
@@ -101,9 +107,7 @@ fn of_companion(group: &Group, task: &Task) -> Vec<String> {
 }
 
 fn of_serving(task: &Task, is_served: bool) -> Vec<String> {
-    // `${NOMAD_TASK_DIR}/consul.env.tpl` is the same file.
-    let name = TEMPLATE.trim_start_matches("local");
-    let has_template = task.templates.iter().any(|template| template.source_path.ends_with(name));
+    let has_template = companions_template(task).is_some();
     let hook = task.lifecycle.hook.as_str();
     let mut traps = Vec::new();
     if is_served && !has_template {
@@ -119,8 +123,10 @@ fn of_serving(task: &Task, is_served: bool) -> Vec<String> {
         ));
     }
     if is_served && matches!(hook, "prestart" | "poststop") {
+        let other_way = if hook == "prestart" { ", or run it on the keeper driver" } else { "" };
         traps.push(format!(
-            "is a {hook} task, which a companion cannot serve. Take it out of serve, and set:\ndriver = \"keeper\""
+            "is a {hook} task, which a companion cannot serve. Take it out of serve. Give it a template on the relay's \
+             key _keeper/token{other_way}"
         ));
     }
     traps

@@ -13,9 +13,9 @@ const MARK: &str = "Made by nomad-driver-keeper setup";
 const CLIENT_TOKEN_MARK: &str = "For Nomad clients. Made by nomad-driver-keeper setup";
 
 /// The name that `nomad setup consul` gives it too.
-const TASKS_POLICY: &str = "policy-nomad-tasks";
+pub const TASKS_POLICY: &str = "policy-nomad-tasks";
 /// Enough for a `service` template. Keys are the operator's to grant.
-const TASKS_RULES: &str =
+pub const TASKS_RULES: &str =
     "node_prefix \"\" { policy = \"read\" }\nservice_prefix \"\" { policy = \"read\" }\n";
 const TASKS_ROLE: &str = "nomad-default-tasks";
 const CLIENTS_POLICY: &str = "policy-nomad-clients";

@@ -3,6 +3,8 @@
 mod acl;
 mod blocks;
 
+pub use acl::{TASKS_POLICY, TASKS_RULES};
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,15 +17,12 @@ use self::blocks::{Blocks, Primary};
 use super::clients::operator_token;
 use super::output::{Format, plain, print, print_json, progress};
 use crate::config::{ConsulOptions, Name, decode};
-use crate::consul::{self, Consul, Login, Settings};
+use crate::consul::{self, Consul, Login, Settings, UNSIGNED_JWT};
 use crate::env::variable;
 use crate::fault::Cause;
 use crate::nomad::Nomad;
 use crate::secret::Secret;
 use crate::state::Owner;
-
-/// It has the form of a signed JWT, so Consul fetches Nomad's keys before it refuses it.
-const UNSIGNED_JWT: &str = "eyJhbGciOiJSUzI1NiJ9.e30.AA";
 
 #[derive(clap::Args)]
 pub struct SetupArgs {

@@ -1,6 +1,8 @@
 //! `sweep`: the tokens that no daemon will log out. A destroyed node leaves some behind, and a snapshot
 //! restore revives some that were logged out.
 
+mod services;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
@@ -15,7 +17,7 @@ use crate::consul::{Agent, Consul};
 use crate::credential::Condition;
 use crate::daemon::{NodeStatus, ask_end_allocations, ask_status};
 use crate::fault::Fault;
-use crate::nomad::{Nomad, unused_namespace};
+use crate::nomad::{Nomad, unused_name};
 use crate::proxy::UNNAMED_NODE;
 use crate::secret::Secret;
 use crate::state::{Owner, Scope};
@@ -77,6 +79,8 @@ struct Outcome {
     unknown_nodes: BTreeSet<String>,
     /// Why the tokens of this node's running tasks were not checked, if they were not.
     running_tasks_unchecked: Option<String>,
+    #[serde(flatten)]
+    services: services::Outcome,
     errors: Vec<String>,
 }
 
@@ -91,9 +95,12 @@ pub async fn sweep(state_dir: &Path, args: SweepArgs, format: Format) -> Result<
     // Tokens are listed first, so Nomad and the daemon, asked afterwards, know the task of each.
     let listing = progress("Listing tokens and allocations...");
     let tokens = list_tokens(agent, &operator).await?;
-    let found = find_orphans(&tokens, state_dir, &forgotten_nodes, args.min_age).await;
-    drop(listing);
+    let nomad = Nomad::from_environment()?;
+    let found = find_orphans(&tokens, &nomad, state_dir, &forgotten_nodes, args.min_age).await;
     let mut outcome = found.context("nothing was deleted")?;
+    let found = services::find(agent, &operator, &nomad, Timestamp::now().checked_sub(args.min_age)?).await;
+    outcome.services = found.context("nothing was deleted")?;
+    drop(listing);
 
     if args.yes {
         // First, or the relay would replace the tokens that are deleted.
@@ -102,6 +109,7 @@ pub async fn sweep(state_dir: &Path, args: SweepArgs, format: Format) -> Result<
             ask_end_allocations(state_dir, alloc_ids).await.context("nothing was deleted")?;
         }
         outcome.errors = delete(agent, &operator, &mut outcome.tokens).await;
+        outcome.errors.extend(outcome.services.delete(agent, &operator).await);
     }
     if format.json {
         print_json(&outcome)?;
@@ -128,20 +136,19 @@ async fn list_tokens(agent: &Agent, operator: &Secret) -> Result<HashMap<String,
 
 async fn find_orphans(
     tokens: &HashMap<String, KeeperToken>,
+    nomad: &Nomad,
     state_dir: &Path,
     forgotten_nodes: &[String],
     min_age: SignedDuration,
 ) -> Result<Outcome> {
     let now = Timestamp::now();
-    let nomad = Nomad::from_environment()?;
     let nodes: HashSet<_> = nomad.nodes().await?.into_iter().map(|node| node.id).collect();
     let status = ask_status(state_dir).await;
     let relayed =
         Vec::from_iter(status.iter().flat_map(|status| &status.tokens).filter(|token| token.relayed));
     let owners = tokens.values().map(|token| &token.owner).chain(relayed.iter().map(|token| &token.owner));
     let namespaces = owners.map(|owner| owner.namespace.clone()).collect();
-    let Allocations { living, over } =
-        list_allocations(&nomad, namespaces, now.checked_sub(min_age)?).await?;
+    let Allocations { living, over } = list_allocations(nomad, namespaces, now.checked_sub(min_age)?).await?;
     // An allocation that this Nomad does not list may be another cluster's, unless its node is this one's.
     let is_of_this_cluster = |owner: &Owner| {
         let is_forgotten = forgotten_nodes.iter().any(|prefix| owner.node_id.starts_with(prefix));
@@ -214,7 +221,8 @@ async fn list_allocations(
     mut namespaces: BTreeSet<String>,
     recently: Timestamp,
 ) -> Result<Allocations> {
-    namespaces.insert(unused_namespace());
+    // Only a token for every namespace may read one that does not exist.
+    namespaces.insert(unused_name());
     let mut found = Allocations::default();
     for namespace in &namespaces {
         let allocations = nomad.allocations(namespace).await;
@@ -290,15 +298,26 @@ async fn delete(agent: &Agent, operator: &Secret, tokens: &mut [Orphan]) -> Vec<
 }
 
 fn show(outcome: &Outcome, has_deleted: bool) {
-    let Outcome { tokens, too_young, relayed_allocations, unknown_nodes, running_tasks_unchecked, errors } =
-        outcome;
+    let Outcome {
+        tokens,
+        too_young,
+        relayed_allocations,
+        unknown_nodes,
+        running_tasks_unchecked,
+        services,
+        errors,
+    } = outcome;
     if tokens.is_empty() {
         print("Found no token of keeper's to delete.");
     } else {
         let header = ["ACCESSOR", "NODE", "ALLOC", "NAMESPACE", "JOB", "TASK", "AGE", "REASON"];
         print_table(header, tokens.iter().map(row));
         if has_deleted {
-            print(format!("\nDeleted {} of {}.", tokens.len() - errors.len(), tokens.len()));
+            print(format!(
+                "\nDeleted {} of {}.",
+                tokens.iter().filter(|token| token.deleted).count(),
+                tokens.len()
+            ));
         } else {
             print("\nAdd --yes to delete them.");
         }
@@ -327,6 +346,7 @@ fn show(outcome: &Outcome, has_deleted: bool) {
             "Spared the tokens of a node that this Nomad does not know. If it was one of its own, add --node {node}"
         )));
     }
+    services.show(has_deleted);
     for error in errors {
         print(plain(error));
     }

@@ -1,20 +1,65 @@
 //! `doctor` names the cause.
 
+mod risks;
+mod verdicts;
+
 use std::fs;
 use std::process::Command;
 
 use crate::support::*;
 
-/// The lines that say "fail", with what follows them. The exit code must agree.
+/// The messages of one run, each ending in an empty line.
+#[derive(Debug)]
+struct Report {
+    failed: String,
+    skipped: String,
+}
+
+impl Report {
+    /// The exit code must agree.
+    #[track_caller]
+    fn of(command: &mut Command) -> Self {
+        let output = command.arg("--json").output().unwrap();
+        let findings: Json =
+            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output)));
+        let [failed, skipped] = ["fail", "skip"].map(|verdict| {
+            let found = items(&findings).filter(|finding| finding["verdict"] == verdict);
+            found.map(|finding| string(&finding["message"]) + "\n\n").collect::<String>()
+        });
+        assert_eq!(output.status.code(), Some((!failed.is_empty()).into()));
+        Self { failed, skipped }
+    }
+
+    fn from_client(cluster: &Cluster, file: &str) -> Self {
+        Self::of(&mut doctor(cluster, &[file]))
+    }
+
+    /// As on a machine with no daemon.
+    fn from_server(cluster: &Cluster, file: &str) -> Self {
+        Self::of(doctor(cluster, &[file, "--state-dir", "/run/none"]).env("NOMAD_ADDR", "127.0.0.1:4656"))
+    }
+
+    /// The HCL or the commands, which follow the first line of a message.
+    fn lines_to_paste(&self) -> String {
+        Vec::from_iter(self.failed.split("\n\n").flat_map(|message| message.lines().skip(1))).join("\n")
+    }
+}
+
 #[track_caller]
 fn failures(command: &mut Command) -> String {
-    let output = command.arg("--json").output().unwrap();
-    let findings: Json =
-        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output)));
-    let failed = items(&findings).filter(|finding| finding["verdict"] == "fail");
-    let failed: String = failed.map(|finding| string(&finding["message"]) + "\n").collect();
-    assert_eq!(output.status.code(), Some((!failed.is_empty()).into()));
-    failed
+    Report::of(command).failed
+}
+
+#[track_caller]
+fn examine(cluster: &Cluster, hcl: &str) -> Report {
+    fs::write("/run/job.nomad.hcl", hcl).unwrap();
+    Report::from_client(cluster, "/run/job.nomad.hcl")
+}
+
+#[track_caller]
+fn run_printed(cluster: &Cluster, commands: &str) {
+    assert_ne!(commands, "");
+    run(cluster.cli("sh").args(["-ec", &format!("PATH=$PATH:{}\n{commands}", cluster.path("plugins"))]));
 }
 
 fn doctor(cluster: &Cluster, args: &[&str]) -> Command {
@@ -25,8 +70,7 @@ fn doctor(cluster: &Cluster, args: &[&str]) -> Command {
 
 #[track_caller]
 fn diagnose(cluster: &Cluster, more: &str, tasks: &[Task]) -> String {
-    fs::write("/run/job.nomad.hcl", job("j", &[group("g", more, tasks)])).unwrap();
-    failures(&mut doctor(cluster, &["/run/job.nomad.hcl"]))
+    examine(cluster, &job("j", &[group("g", more, tasks)])).failed
 }
 
 fn plain_container(name: &str) -> Task {
@@ -105,6 +149,9 @@ fn a_wrong_node_or_consul_is_named(setup: Setup) {
     let failed = failures(doctor(&cluster, &[]).env("CONSUL_HTTP_ADDR", "127.0.0.4"));
     assert_says(&failed, advice);
     assert_says(&failed, "Consul's ACLs are off");
+    let command = failed.split('`').nth(1).unwrap();
+    run(cluster.cli("sh").args(["-c", &format!("{}/{command}", KEEPER.rsplit_once('/').unwrap().0)]));
+    assert!(fs::exists(cluster.path("plugins/nomad-driver-keeper")).unwrap());
 }
 
 e2e!(each_trap_in_a_job_comes_with_its_lines);
@@ -119,7 +166,6 @@ fn each_trap_in_a_job_comes_with_its_lines(setup: Setup) {
             vec![task().identity(&format!("{IDENTITY}\nchange_mode = \"restart\""))],
             "\nchange_mode = \"restart\"",
         ),
-        (vec![task().consul("change_mode = \"signal\"")], "add change_signal"),
         (vec![task().consul("").anonymous()], "\nidentity {\n  name = \"consul\""),
         (
             vec![task().with(&template("{{ env  \"CONSUL_TOKEN\" }}"))],
@@ -215,7 +261,8 @@ fn the_problems_of_nomads_own_tokens_are_named(setup: Setup) {
         &diagnose(&cluster, "", &[plain_container("a").identity(&noisy)]),
         "gets a restart at each JWT renewal",
     );
-    let meshed = service("connect {\nsidecar_service {}\n}");
+    let meshed = "network { mode = \"bridge\" }\n".to_owned()
+        + &service("port = 80\nconnect {\nsidecar_service {}\n}");
     assert_says(
         &diagnose(&cluster, &meshed, &[plain_container("a")]),
         "Set consul.token in the client's configuration",

@@ -3,18 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::survey::Survey;
-use crate::cli::doctor::consul::Datacenter;
-use crate::cli::doctor::native::{self, ExpiringMethods, version};
-use crate::cli::doctor::{traps, usage};
+use crate::cli::catalog::{Entry, Hosts};
+use crate::cli::doctor::acls::Acls;
+use crate::cli::doctor::setting::{Setting, version};
+use crate::cli::doctor::{job, native, usage};
 use crate::cli::output::short;
 use crate::consul::login_meta;
-use crate::credential::SHORT_JWT_LIFE;
-use crate::nomad::{Allocation, Group, Node};
+use crate::nomad::{AgentInfo, Allocation, Group, Job, Node};
 use crate::state::Owner;
-
-/// How the ids of Nomad's services and of ours begin. The allocation's id follows.
-const SERVICE_PREFIXES: [&str; 2] = ["_nomad-task-", "keeper-"];
-const ID_LENGTH: usize = 36;
 
 pub struct Cause {
     pub subject: &'static str,
@@ -26,12 +22,13 @@ pub struct Cause {
 /// An allocation that ran all through the survey, with its job as it runs.
 struct Running<'a> {
     alloc: &'a Allocation,
+    job: &'a Job,
     group: &'a Group,
     node: Option<&'a Node>,
 }
 
 /// A cause that could not be looked for is left out.
-pub fn find(survey: &Survey, expiring: &ExpiringMethods) -> Vec<Cause> {
+pub fn find(survey: &Survey, agent: Option<&AgentInfo>, acls: Option<&Acls>) -> Vec<Cause> {
     let running = running(survey);
     let has_jobs = survey.allocations.is_some();
     let mut causes = Vec::new();
@@ -48,8 +45,7 @@ pub fn find(survey: &Survey, expiring: &ExpiringMethods) -> Vec<Cause> {
         causes.push(Cause {
             subject: "orphaned services",
             all_clear: "no service that CONSUL_HTTP_TOKEN may read has outlived its allocation",
-            advice: "their allocations are over. On each one's node, run `consul services deregister -id=ID` with a \
-                     token that may write it",
+            advice: "their allocations are over. Run `nomad-driver-keeper sweep --yes`",
             items: orphaned_services(survey),
         });
     }
@@ -58,13 +54,16 @@ pub fn find(survey: &Survey, expiring: &ExpiringMethods) -> Vec<Cause> {
             subject: "jobs at risk",
             all_clear: "these checks found no fault in a running job",
             advice: "each line has its fix",
-            items: for_each_group(&running, |one| risks(one, expiring)),
+            items: for_each_group(&running, |one| match one.node {
+                Some(node) => job::risks(one.job, one.group, &Setting::of_node(node, agent, acls)),
+                None => Vec::new(),
+            }),
         });
         causes.push(Cause {
             subject: "jobs that the relay cannot keep",
             all_clear: "no running job needs a change for the relay",
             advice: "change these, also before you turn the relay on",
-            items: for_each_group(&running, |one| obstacles_to_relay(one.group)),
+            items: for_each_group(&running, |one| native::obstacles_to_relay(one.group)),
         });
     }
     if let Some(nodes) = &survey.nodes {
@@ -83,7 +82,7 @@ fn running(survey: &Survey) -> Vec<Running<'_>> {
         let job = survey.jobs.get(&(alloc.namespace.clone(), alloc.job_id.clone()));
         let Some(job) = job.filter(|job| job.version == alloc.job_version) else { continue };
         if let Some(group) = job.task_groups.iter().find(|group| group.name == alloc.task_group) {
-            running.push(Running { alloc, group, node: nodes.get(&alloc.node_id).copied() });
+            running.push(Running { alloc, job, group, node: nodes.get(&alloc.node_id).copied() });
         }
     }
     running
@@ -110,7 +109,7 @@ fn dead_tokens(running: &[Running], descriptions: &[String]) -> Vec<String> {
         for task in group.tasks.iter().filter(|task| alloc.is_running(&task.name) && !has_kept(&task.name)) {
             if ours.contains(&&task.name) {
                 items.push(label(&task.name));
-            } else if task.identities.iter().any(|identity| identity.name == "consul_default") {
+            } else if task.nomads_identity().is_some() {
                 needs_nomads.entry(format!("nomad_task_{}", task.name)).or_default().push(label(&task.name));
             }
         }
@@ -143,26 +142,16 @@ fn orphaned_services(survey: &Survey) -> Vec<String> {
     let all = || before.iter().chain(after);
     let listed: HashSet<_> = all().map(|alloc| &*alloc.id).collect();
     let living: HashSet<_> = all().filter(|alloc| !alloc.is_over()).map(|alloc| &*alloc.id).collect();
-    let our_hosts: HashSet<_> =
-        survey.nodes.iter().flatten().flat_map(|node| [&node.name, &node.address]).collect();
+    let our_hosts = Hosts::of(survey.nodes.as_deref().unwrap_or_default());
     let mut items = Vec::new();
-    for node in survey.catalog.iter().flatten() {
+    for entry @ Entry { id, alloc_id, node, .. } in survey.catalog.iter().flatten() {
         // An allocation that Nomad does not list may be hidden from us, or be another cluster's.
-        let is_ours = our_hosts.contains(&node.node) || our_hosts.contains(&node.address);
-        let would_be_listed = is_ours && survey.sees_all_namespaces;
-        for id in &node.service_ids {
-            let Some(alloc_id) = allocation_of(id) else { continue };
-            if !living.contains(alloc_id) && (listed.contains(alloc_id) || would_be_listed) {
-                items.push(format!("{id} on {}", node.node));
-            }
+        let would_be_listed = our_hosts.have(entry) && survey.sees_all_namespaces;
+        if !living.contains(&**alloc_id) && (listed.contains(&**alloc_id) || would_be_listed) {
+            items.push(format!("{id} on {node}"));
         }
     }
     items
-}
-
-fn allocation_of(service_id: &str) -> Option<&str> {
-    let id = SERVICE_PREFIXES.iter().find_map(|prefix| service_id.strip_prefix(prefix))?.get(..ID_LENGTH)?;
-    id.chars().all(|c| c.is_ascii_hexdigit() || c == '-').then_some(id)
 }
 
 /// Each problem once, however many allocations have it.
@@ -177,37 +166,6 @@ fn for_each_group(running: &[Running], problems: impl Fn(&Running) -> Vec<String
         );
     }
     items.into_iter().collect()
-}
-
-fn risks(Running { group, node, .. }: &Running, expiring: &ExpiringMethods) -> Vec<String> {
-    let mut problems = traps::find(group);
-    if let Some(node) = node {
-        problems.extend(native::find(group, &native::Cluster::of_node(node, expiring), Datacenter::Unknown));
-    }
-    problems
-}
-
-fn obstacles_to_relay(group: &Group) -> Vec<String> {
-    let mut problems = Vec::new();
-    let is_short = |ttl: i64| ttl > 0 && u128::from(ttl.unsigned_abs()) < SHORT_JWT_LIFE.as_nanos();
-    let of_tasks =
-        group.tasks.iter().flat_map(|task| &task.identities).filter(|one| one.name == "consul_default");
-    let of_services = group.all_services().filter_map(|service| service.identity.as_ref()?["TTL"].as_i64());
-    if of_tasks.map(|identity| identity.ttl).chain(of_services).any(is_short) {
-        problems.push(
-            "its JWTs last under 30 days, after which no token can be replaced. Set ttl = \"8760h\" in its own or the \
-             servers' identities, and run it again"
-                .into(),
-        );
-    }
-    let has_own_network = group.networks.iter().any(|network| !matches!(&*network.mode, "" | "host"));
-    for service in group.all_services().filter(|service| service.connect.is_object() && !has_own_network) {
-        problems.push(format!(
-            "service {:?} uses Connect in host mode, which the relay does not reach. Use mode = \"bridge\"",
-            service.name
-        ));
-    }
-    problems
 }
 
 fn node_causes(nodes: &[Node]) -> [Cause; 3] {

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::stream::{self, StreamExt};
-use reqwest::Method;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
 
+use crate::cli::catalog;
 use crate::cli::clients::Clients;
 use crate::cli::doctor::findings::Findings;
 use crate::fault::Fault;
@@ -24,16 +23,7 @@ pub struct Survey {
     pub jobs: BTreeMap<(String, String), Job>,
     /// Those of all tokens from a login.
     pub token_descriptions: Option<Vec<String>>,
-    pub catalog: Option<Vec<CatalogNode>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct CatalogNode {
-    pub node: String,
-    pub address: String,
-    #[serde(skip)]
-    pub service_ids: Vec<String>,
+    pub catalog: Option<Vec<catalog::Entry>>,
 }
 
 impl Survey {
@@ -49,7 +39,8 @@ impl Survey {
             "tokens",
             tokens.map_err(|fault| format!("CONSUL_HTTP_TOKEN needs acl:read: {fault}")),
         );
-        let catalog = findings.unless_hidden("services", catalog(clients).await);
+        let catalog = catalog::read(&clients.consul.local().agent, clients.operator_token.as_ref()).await;
+        let catalog = findings.unless_hidden("services", catalog);
         let mut allocations = None;
         if let Some(before) = before {
             let after = findings.unless_hidden("allocations", nomad.allocations_with_tasks().await);
@@ -84,11 +75,6 @@ async fn jobs(
     jobs
 }
 
-async fn read<T: DeserializeOwned>(clients: &Clients, path: &[&str]) -> Result<T, Fault> {
-    let agent = &clients.consul.local().agent;
-    agent.operate(Method::GET, path, clients.operator_token.as_ref(), agent.scope()).await
-}
-
 async fn token_descriptions(clients: &Clients) -> Result<Vec<String>, Fault> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -96,28 +82,10 @@ async fn token_descriptions(clients: &Clients) -> Result<Vec<String>, Fault> {
         description: String,
         auth_method: Option<String>,
     }
-    let tokens: Vec<Listed> = read(clients, &["acl", "tokens"]).await?;
+    let tokens: Vec<Listed> = clients.read(&["acl", "tokens"]).await?;
     Ok(tokens
         .into_iter()
         .filter(|token| token.auth_method.is_some())
         .map(|token| token.description)
         .collect())
-}
-
-async fn catalog(clients: &Clients) -> anyhow::Result<Vec<CatalogNode>> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Listed {
-        services: Option<BTreeMap<String, IgnoredAny>>,
-    }
-    let mut nodes: Vec<CatalogNode> = read(clients, &["catalog", "nodes"]).await?;
-    for node in &mut nodes {
-        let listed: Option<Listed> = read(clients, &["catalog", "node", &node.node]).await?;
-        node.service_ids =
-            listed.and_then(|listed| listed.services).unwrap_or_default().into_keys().collect();
-    }
-    // Consul leaves out what the token may not read, and every catalog has Consul's own service.
-    let sees_consul = nodes.iter().any(|node| node.service_ids.iter().any(|id| id == "consul"));
-    anyhow::ensure!(sees_consul, "CONSUL_HTTP_TOKEN needs node:read and service:read on all");
-    Ok(nodes)
 }
