@@ -1,4 +1,4 @@
-//! What only keeper does, with 50 tasks and with 500.
+//! What only keeper does, with 50 tasks, 500 and 2,000.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -136,6 +136,23 @@ pub fn five_hundred(cluster: &Cluster) {
     configure(cluster, &format!("{DRIVER_LOGS}\n{HTTPS}"), crate::STATISTICS);
     sleep(Duration::from_secs(20));
     state("500 idle tasks, HTTPS, with statistics every second", &load(cluster));
+}
+
+pub fn two_thousand(cluster: &Cluster) {
+    configure(cluster, DRIVER_LOGS, "");
+    let task = |number| {
+        Task::program(&format!("t{number}"), "/bin/sleep", &["9999"])
+            .jwt_ttl("24h")
+            .with("logs { disabled = true }")
+    };
+    for _ in 0..4 {
+        launch_group(cluster, 50, 300, &Vec::from_iter((0..10).map(task)));
+    }
+    sleep(Duration::from_secs(20));
+    state(
+        "2,000 idle tokens, plugin and daemon",
+        &format!("{}, {:.0} MiB", load(cluster), memory(&keeper(cluster))),
+    );
 }
 
 pub fn short_lives(cluster: &Cluster) {

@@ -7,7 +7,9 @@ mod support;
 mod crowd;
 mod measure;
 mod proxies;
+mod relay;
 mod rivals;
+mod sizes;
 
 use support::*;
 
@@ -39,15 +41,18 @@ const STATISTICS: &str = "telemetry { publish_allocation_metrics = true }";
 
 type Part = (&'static str, fn(&Cluster));
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 12] = [
     ("memory", rivals::memory),
     ("start", rivals::start),
     ("logs", rivals::logs),
     ("exec", rivals::exec),
     ("stats", rivals::stats),
     ("proxy", proxies::all),
+    ("relay", relay::all),
+    ("sizes", sizes::all),
     ("revoke", crowd::fifty),
     ("crowd", crowd::five_hundred),
+    ("idle", crowd::two_thousand),
     ("churn", crowd::short_lives),
 ];
 
@@ -58,7 +63,7 @@ fn main() {
     shell("mkdir /run/c && mount --bind \"${KEEPER_BENCH_DIR:?run scripts/bench}\" /run/c");
     // Nomad keeps a connection open for each of its own logins, and would lock itself out.
     let setup = Setup::new().file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 8000 }");
-    let cluster = setup.file("nomad.d/trace.hcl", "").with_tls().start();
+    let cluster = setup.file("nomad.d/trace.hcl", "").with_tls().start_with_docker();
     println!("| Measure | raw_exec, or the rival named | keeper | Times better |\n|---|---|---|---|");
     for (name, part) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|part| part == name) {

@@ -9,9 +9,13 @@ use nix::unistd::Pid;
 
 use crate::support::*;
 
-pub fn median(mut samples: Vec<f64>) -> f64 {
+pub fn median(samples: Vec<f64>) -> f64 {
+    percentile(samples, 50)
+}
+
+pub fn percentile(mut samples: Vec<f64>, percent: usize) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+    samples[samples.len() * percent / 100]
 }
 
 /// The medians for `raw_exec` and for keeper, taken in turns.
@@ -24,7 +28,7 @@ pub fn alternate(rounds: usize, mut sample: impl FnMut(usize) -> f64) -> [f64; 2
 pub fn compare(measure: &str, unit: &str, [theirs, ours]: [f64; 2]) {
     let digits = |value: f64| if value < 1.0 { 3 } else { usize::from(value < 100.0) };
     println!(
-        "| {measure} | {theirs:.*} {unit} | {ours:.*} {unit} | {:.1} |",
+        "| {measure} | {theirs:.*} {unit} | {ours:.*} {unit} | {:.2} |",
         digits(theirs),
         digits(ours),
         theirs / ours
@@ -43,18 +47,23 @@ pub fn millis(work: impl FnOnce()) -> f64 {
 
 /// Proportional set size, in MiB.
 pub fn memory(pids: &[u32]) -> f64 {
-    mebibytes(pids, "Pss:")
+    mebibytes(pids, "smaps_rollup", "Pss:")
+}
+
+/// The most that was ever resident.
+pub fn peak_memory(pid: u32) -> f64 {
+    mebibytes(&[pid], "status", "VmHWM:")
 }
 
 /// The part of that which is not the binary's own pages.
 pub fn heap(pids: &[u32]) -> f64 {
-    mebibytes(pids, "Pss_Anon:")
+    mebibytes(pids, "smaps_rollup", "Pss_Anon:")
 }
 
-fn mebibytes(pids: &[u32], field: &str) -> f64 {
+fn mebibytes(pids: &[u32], file: &str, field: &str) -> f64 {
     let kib = |pid| {
-        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-        rollup
+        let figures = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+        figures
             .lines()
             .find_map(|line| line.strip_prefix(field)?.trim_end_matches("kB").trim().parse::<f64>().ok())
             .unwrap()
@@ -106,21 +115,27 @@ pub fn launch(cluster: &Cluster, count: usize, task: Task) -> Launched<'_> {
 }
 
 pub fn launch_with(cluster: &Cluster, count: usize, disk: usize, task: Task) -> Launched<'_> {
+    launch_group(cluster, count, disk, &[task])
+}
+
+pub fn launch_group<'a>(cluster: &'a Cluster, count: usize, disk: usize, tasks: &[Task]) -> Launched<'a> {
     static JOBS: AtomicUsize = AtomicUsize::new(0);
     let more = format!("count = {count}\nephemeral_disk {{ size = {disk} }}");
-    let job =
-        cluster.submit(&job(&format!("j{}", JOBS.fetch_add(1, Relaxed)), &[group("g", &more, &[task])]));
+    let job = cluster.submit(&job(&format!("j{}", JOBS.fetch_add(1, Relaxed)), &[group("g", &more, tasks)]));
     let times = until_some(|| {
         // Seldom, since asking takes the cores from what is measured.
-        std::thread::sleep(Duration::from_millis(400 + 4 * count as u64));
+        std::thread::sleep(Duration::from_millis(400 + 4 * (count * tasks.len()) as u64));
         let allocs = cluster.nomad("GET", &format!("job/{job}/allocations"), Json::Null);
-        let events = || items(&allocs).flat_map(|alloc| items(&alloc["TaskStates"]["t"]["Events"]));
+        let states = || {
+            items(&allocs).filter_map(|alloc| alloc["TaskStates"].as_object()).flat_map(|all| all.values())
+        };
+        let events = || states().flat_map(|state| items(&state["Events"]));
         let times = ["Received", "Started"].map(|kind| {
             Vec::from_iter(
                 events().filter(|event| event["Type"] == kind).filter_map(|event| event["Time"].as_i64()),
             )
         });
-        (times[1].len() == count).then_some(times)
+        (times[1].len() == count * tasks.len()).then_some(times)
     });
     let millis = (times[1].iter().max().unwrap() - times[0].iter().min().unwrap()) as f64 / 1e6;
     Launched { allocs: cluster.allocs(&job, count), job, millis }

@@ -123,6 +123,15 @@ impl Rival {
         Self::start("HAPROXY_BIN", &["-f", "/run/haproxy.cfg"], "/run/haproxy.sock", 18502)
     }
 
+    /// The floor: HAProxy reads nothing, and only copies the bytes. The client sends the token.
+    fn byte_copy() -> Self {
+        let config = "global\n nbthread 1\n maxconn 2000
+            listen consul\n mode tcp\n timeout connect 5s\n timeout client 11m\n timeout server 11m
+              bind /run/copy.sock\n bind 127.0.0.1:18503\n server agent 127.0.0.1:8500\n";
+        fs::write("/run/copy.cfg", config).unwrap();
+        Self::start("HAPROXY_BIN", &["-f", "/run/copy.cfg"], "/run/copy.sock", 18503)
+    }
+
     fn start(variable: &str, args: &[&str], socket: &'static str, port: u16) -> Self {
         let _ = fs::remove_file(socket);
         let process = Command::new(std::env::var(variable).unwrap()).args(args).spawn().unwrap();
@@ -184,6 +193,11 @@ pub fn all(cluster: &Cluster) {
             let [nginx, haproxy] = rivals.each_ref().map(|rival| rival.way(is_unix));
             compare_costs(&format!("{name}, {protocol}"), [&nginx, &haproxy, ours]);
         }
+        if protocol == "HTTP" {
+            floor(&alias);
+            let direct = Way::tcp(8500, &alias, 0);
+            added_latency(cluster, [&direct, &rivals[0].way(true), &rivals[1].way(true), &over_unix]);
+        }
         waits(cluster, &alloc, &over_unix, protocol);
         if protocol == "HTTPS" {
             parked_queries(cluster, &alloc, &names, &rivals[0]);
@@ -219,6 +233,52 @@ fn compare_costs(name: &str, ways: [&Way; 3]) {
                 nginx.min(haproxy) / ours
             );
         }
+    }
+}
+
+fn floor(token: &str) {
+    let copy = Rival::byte_copy();
+    let way = Way::unix(copy.socket, token, copy.process.id());
+    for value in VALUES {
+        let [one, many] =
+            [1, 200].map(|connections| median((0..ROUNDS).map(|_| way.cost(value, connections)).collect()));
+        let measure = format!(
+            "CPU a request to copy the bytes alone: unix, HTTP, {} value, 1 and 200 connections",
+            value.0
+        );
+        state(&measure, &format!("{one:.0} µs, {many:.0} µs"));
+    }
+}
+
+/// One client takes the ways in turn, the first of them straight to Consul.
+fn added_latency(cluster: &Cluster, ways: [&Way; 4]) {
+    let task = || Task::program("t", "/bin/sleep", &["9999"]).on_hup("").jwt_ttl("1h");
+    let (mut samples, is_over) = ([const { Vec::new() }; 4], AtomicBool::new(false));
+    scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                for (way, samples) in ways.iter().zip(&mut samples) {
+                    samples.push(millis(|| way.read("small", VALUES[0].1)));
+                    sleep(Duration::from_millis(1));
+                }
+            }
+        });
+        for _ in 0..ROUNDS {
+            let allocs = launch(cluster, 100, task()).allocs;
+            let old = Vec::from_iter(allocs.iter().map(|alloc| alloc.token("t")));
+            old.iter().for_each(|token| cluster.consul.revoke(token));
+            allocs.iter().zip(&old).for_each(|(alloc, old)| _ = alloc.next_token("t", old));
+        }
+        is_over.store(true, Relaxed);
+    });
+    for percent in [50, 99] {
+        let [direct, nginx, haproxy, ours] = samples.clone().map(|samples| percentile(samples, percent));
+        let [nginx, haproxy, ours] = [nginx, haproxy, ours].map(|time| time - direct);
+        println!(
+            "| Added latency while 100 tasks start and rotate, percentile {percent}, beyond {direct:.2} ms | \
+             nginx {nginx:.2} ms, HAProxy {haproxy:.2} ms | {ours:.2} ms | {:.2} |",
+            nginx.min(haproxy) / ours
+        );
     }
 }
 
