@@ -44,7 +44,8 @@ impl Way {
     fn read(&self, key: &str, size: usize) {
         let request = self.client.get(format!("{}/v1/kv/{key}?raw", self.url));
         let reply = request.header("X-Consul-Token", &self.token).send().unwrap();
-        assert_eq!((reply.status().as_u16(), reply.bytes().unwrap().len()), (200, size));
+        let seen = (reply.status().as_u16(), reply.bytes().map(|body| body.len()).ok());
+        assert_eq!(seen, (200, Some(size)), "{:?}", fs::read_to_string(format!("/proc/{}/comm", self.pid)));
     }
 
     /// In microseconds of CPU for each request.

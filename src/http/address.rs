@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use hyper::Uri;
 use hyper::header::HeaderValue;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, ClientBuilder, Url};
 
+use super::origin::Origin;
 use super::tls::{Pem, Tls};
 
 /// What to connect to.
@@ -23,6 +23,7 @@ pub enum Target {
 pub struct Address {
     /// For messages.
     pub text: String,
+    pub origin: Origin,
     base: Url,
     route: Route,
     tls: Tls,
@@ -78,7 +79,8 @@ impl Address {
                 "tls_server_name must be a DNS name; to match an IP address, remove it"
             );
         }
-        Ok(Self { text: address.to_owned(), base, route, tls })
+        let origin = Origin::of(base.as_str()).with_context(malformed)?;
+        Ok(Self { text: address.to_owned(), origin, base, route, tls })
     }
 
     /// Each segment is escaped, so a user's text cannot add to the path.
@@ -90,12 +92,6 @@ impl Address {
 
     pub fn uses_tls(&self) -> bool {
         self.base.scheme() == "https"
-    }
-
-    /// Our counterpart of a request's own address.
-    pub fn uri(&self, requested: &Uri) -> Result<Uri> {
-        let path = requested.path_and_query().map_or("/", |path| path.as_str());
-        Ok(format!("{}{path}", self.base.as_str().trim_end_matches('/')).try_into()?)
     }
 
     /// The name or IP address that the server's certificate must have.
@@ -180,6 +176,9 @@ mod tests {
         assert_eq!(url("[::1]", false).unwrap(), "http://[::1]:8500/v1/x");
         assert_eq!(url("consul:80", false).unwrap(), "http://consul/v1/x");
         assert_eq!(url("https://lb/consul/", false).unwrap(), "https://lb/consul/v1/x");
+        let origin = Address::new("https://lb/consul/", 1, false, Tls::default()).unwrap().origin;
+        let path = origin.path_of(&"/v1/x?a".parse().unwrap()).unwrap();
+        assert_eq!(origin.with_path(path).unwrap(), "https://lb/consul/v1/x?a");
         assert_eq!(url("http://consul:8501", true).unwrap(), "https://consul:8501/v1/x");
         assert_eq!(url("unix:///run/consul.sock", false).unwrap(), "http://localhost/v1/x");
         for typed in ["", "ftp://consul", "consul:port", "unix://relative", "http://user:s3cret@consul"] {

@@ -2,6 +2,7 @@
 //! no redirect is followed and no proxy variable is read, since either could carry a secret away.
 
 mod address;
+mod origin;
 mod tls;
 
 pub use address::{Address, Target, basic_auth};

@@ -53,7 +53,7 @@ impl Connector {
     }
 
     /// Also returns whether the server chose HTTP/2.
-    async fn connect(&self) -> io::Result<(Box<dyn Socket>, bool)> {
+    pub async fn connect(&self) -> io::Result<(Box<dyn Socket>, bool)> {
         let connect = async {
             let socket: Box<dyn Socket> = match &*self.target {
                 Target::Unix(path) => Box::new(UnixStream::connect(path).await?),

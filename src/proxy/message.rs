@@ -204,12 +204,16 @@ pub async fn peek(response: &mut Response, limit: usize) -> Option<Bytes> {
 
 /// Drops `guard` when the reply's body has been sent or given up.
 pub fn hold_during_body(response: Response, guard: impl Send + 'static) -> Response {
-    response.map(|body| {
-        let keep_guard = move |error| {
-            let _held = &guard;
-            error
-        };
-        body.map_err(keep_guard).boxed_unsync()
+    response.map(|body| guarded(body, guard).boxed_unsync())
+}
+
+pub fn guarded<B: hyper::body::Body>(
+    body: B,
+    guard: impl Send + 'static,
+) -> impl hyper::body::Body<Data = B::Data, Error = B::Error> {
+    body.map_err(move |error| {
+        let _held = &guard;
+        error
     })
 }
 

@@ -4,6 +4,7 @@ mod connection;
 mod connector;
 mod endpoint;
 mod forward;
+mod http1_pool;
 mod message;
 mod registrations;
 mod relay;

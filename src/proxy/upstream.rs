@@ -2,17 +2,17 @@
 //! dropping the call cancels the request.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http_body_util::BodyExt;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
 use super::connector::Connector;
-use super::message::{Body, Response, hold_during_body};
+use super::http1_pool::{Http1Pool, IDLE_TIMEOUT};
+use super::message::{Body, Response, guarded};
 use crate::consul::unreachable;
 use crate::fault::Fault;
 use crate::http::{Address, Pem, basic_auth};
@@ -20,10 +20,6 @@ use crate::secret::Secret;
 
 /// Of the 250 streams that Consul allows on an HTTP/2 connection.
 const STREAMS_PER_CONNECTION: usize = 200;
-/// Idle connections count against the agent's limit of 200 too.
-const MOST_IDLE_CONNECTIONS: usize = 32;
-/// Below the two minutes after which Consul closes an idle connection under a request.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 
 pub struct Upstream {
     address: Address,
@@ -38,9 +34,17 @@ pub struct Upstream {
 
 struct Pool {
     pem: Pem,
+    connections: Connections,
+}
+
+enum Connections {
+    Http1(Http1Pool),
+    Http2(Http2Pool),
+}
+
+struct Http2Pool {
     connector: Connector,
-    is_http2: bool,
-    /// Under HTTP/2 each is one connection, and its count of references is that of its streams.
+    /// Each is one connection, and its count of references is that of its streams.
     clients: Mutex<Vec<Arc<Client<Connector, Body>>>>,
 }
 
@@ -74,7 +78,10 @@ impl Upstream {
 
     /// Whether many requests share one connection. Until the first request, that is a guess.
     pub fn shares_connections(&self) -> bool {
-        self.pool.lock().as_ref().map_or(self.uses_tls(), |pool| pool.is_http2)
+        self.pool
+            .lock()
+            .as_ref()
+            .map_or(self.uses_tls(), |pool| matches!(pool.connections, Connections::Http2(_)))
     }
 
     pub fn has_sent(&self, headers: &HeaderMap) -> bool {
@@ -89,10 +96,8 @@ impl Upstream {
     }
 
     async fn try_send(&self, mut request: hyper::Request<Body>) -> Result<Response> {
-        *request.uri_mut() = self.address.uri(request.uri()).context("the request's path is not valid")?;
         let headers = request.headers_mut();
         remove_connection_headers(headers);
-        headers.remove(header::HOST);
         headers.append(header::VIA, self.via.clone());
         if self.is_grpc {
             headers.insert(header::TE, HeaderValue::from_static("trailers"));
@@ -101,20 +106,30 @@ impl Upstream {
             headers.entry(header::AUTHORIZATION).or_insert_with(|| authorization.clone());
         }
 
-        let pool = self.pool().await?;
-        let client = pool.client();
-        let (mut head, body) = client.request(request).await?.into_parts();
-        remove_connection_headers(&mut head.headers);
-        head.version = hyper::Version::HTTP_11;
-        // The stream counts for as long as its body lives.
-        let response = Response::from_parts(head, body.boxed_unsync());
-        Ok(if pool.is_http2 { hold_during_body(response, client) } else { response })
+        let opened = self.pool.lock().clone();
+        let pool = match opened {
+            Some(pool) => pool,
+            None => Box::pin(self.open_pool()).await?,
+        };
+        let path = self.address.origin.path_of(request.uri()).context("the request's path is not valid")?;
+        let mut response = match &pool.connections {
+            Connections::Http1(connections) => {
+                *request.uri_mut() = path.into();
+                request.headers_mut().insert(header::HOST, self.address.origin.host.clone());
+                connections.send(request).await?
+            }
+            Connections::Http2(connections) => {
+                *request.uri_mut() = self.address.origin.with_path(path)?;
+                request.headers_mut().remove(header::HOST);
+                connections.send(request).await?
+            }
+        };
+        remove_connection_headers(response.headers_mut());
+        *response.version_mut() = hyper::Version::HTTP_11;
+        Ok(response)
     }
 
-    async fn pool(&self) -> Result<Arc<Pool>> {
-        if let Some(pool) = self.pool.lock().clone() {
-            return Ok(pool);
-        }
+    async fn open_pool(&self) -> Result<Arc<Pool>> {
         let _turn = self.opening.lock().await;
         if let Some(pool) = self.pool.lock().clone() {
             return Ok(pool);
@@ -123,7 +138,12 @@ impl Upstream {
         // Knowing the protocol beforehand lets a burst of requests share the first connection.
         let is_http2 = self.is_grpc || Connector::new(&self.address, &pem, true)?.speaks_http2().await?;
         let connector = Connector::new(&self.address, &pem, is_http2)?;
-        let pool = Arc::new(Pool { pem, connector, is_http2, clients: Mutex::default() });
+        let connections = if is_http2 {
+            Connections::Http2(Http2Pool { connector, clients: Mutex::default() })
+        } else {
+            Connections::Http1(Http1Pool::new(connector))
+        };
+        let pool = Arc::new(Pool { pem, connections });
         *self.pool.lock() = Some(pool.clone());
         Ok(pool)
     }
@@ -134,22 +154,27 @@ impl Upstream {
     }
 }
 
-impl Pool {
+impl Http2Pool {
+    async fn send(&self, request: hyper::Request<Body>) -> Result<Response> {
+        let client = self.client();
+        let response = client.request(request).await?;
+        // The stream counts for as long as its body lives.
+        Ok(response.map(|body| guarded(body, client).boxed_unsync()))
+    }
+
     fn client(&self) -> Arc<Client<Connector, Body>> {
         let mut clients = self.clients.lock();
-        let has_room =
-            |client: &&Arc<_>| !self.is_http2 || Arc::strong_count(client) <= STREAMS_PER_CONNECTION;
+        let has_room = |client: &&Arc<_>| Arc::strong_count(client) <= STREAMS_PER_CONNECTION;
         if let Some(client) = clients.iter().find(has_room) {
             return client.clone();
         }
         let client = Client::builder(TokioExecutor::new())
-            .http2_only(self.is_http2)
+            .http2_only(true)
             // A caller that does not read fills only its own stream's window, and so holds up no other.
             .http2_initial_stream_window_size(128 * 1024)
             .http2_initial_connection_window_size(1 << 30)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .build(self.connector.clone());
         let client = Arc::new(client);
         clients.push(client.clone());
@@ -159,9 +184,20 @@ impl Pool {
 
 /// These are about one connection, and not about the message.
 pub fn remove_connection_headers(headers: &mut HeaderMap) {
-    for name in [header::CONNECTION, header::EXPECT, header::TE, header::TRANSFER_ENCODING, header::UPGRADE] {
+    let is_about_connection = |name: &&HeaderName| {
+        matches!(
+            name.as_str(),
+            "connection"
+                | "expect"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "transfer-encoding"
+                | "upgrade"
+        )
+    };
+    // Most messages have none, and one pass over a few names is cheaper than a look-up for each of these.
+    while let Some(name) = headers.keys().find(is_about_connection).cloned() {
         headers.remove(name);
     }
-    headers.remove("keep-alive");
-    headers.remove("proxy-connection");
 }
