@@ -14,11 +14,11 @@ fn main() -> ExitCode {
     let outcome = if first_argument.as_ref().is_some_and(|mode| mode == supervisor::MODE) {
         supervisor::run().map(|()| ExitCode::SUCCESS)
     } else if first_argument.as_ref().is_some_and(|mode| mode == daemon::MODE) {
-        block_on(daemon::run(VERSION)).map(|()| ExitCode::SUCCESS)
+        block_on(|| daemon::run(VERSION)).map(|()| ExitCode::SUCCESS)
     } else if first_argument.is_none() && plugin::is_launched_by_nomad() {
-        block_on(plugin::run(VERSION)).map(|()| ExitCode::SUCCESS)
+        block_on(|| plugin::run(VERSION)).map(|()| ExitCode::SUCCESS)
     } else {
-        block_on(cli::run(VERSION))
+        block_on(|| cli::run(VERSION))
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("Error: {error:#}");
@@ -26,11 +26,14 @@ fn main() -> ExitCode {
     })
 }
 
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+/// The futures are large. In the frame of `main`, they would add to the stack of every supervisor.
+#[inline(never)]
+fn block_on<T>(work: impl AsyncFnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     sys::use_built_in_resolver();
+    sys::share_one_heap();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
-    let outcome = runtime.block_on(work);
+    let outcome = runtime.block_on(work());
     // File I/O that hangs must not keep the process from ending.
     runtime.shutdown_background();
     outcome

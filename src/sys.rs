@@ -133,7 +133,17 @@ pub fn use_built_in_resolver() {
     }
 }
 
-/// glibc keeps what a burst of tasks has freed, unless it is asked.
+/// glibc would give each thread for file I/O a heap of its own, which it never gives back whole. Call it before any
+/// thread starts.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a limit for later allocations.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}
+
+/// glibc keeps what a burst of work has freed, unless it is asked.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it touches no memory that is in use.

@@ -18,7 +18,7 @@ mod stop_state;
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -26,7 +26,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::SigSet;
 use rustix::fs::MemfdFlags;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior, setsid};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
 
 pub use protocol::{EXIT_FILE, Exit, KillPolicy, Launch, Logs, Notice, Reply, Request, SOCKET, Variables};
 
@@ -60,10 +60,12 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>
 pub fn run() -> Result<()> {
     let single_threaded = SingleThreaded::claim()?;
     SigSet::all().thread_block()?;
-    let launch: Launch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    // Not `io::stdin()` and the like, whose buffers would stay for the task's whole life.
+    let launch: Launch =
+        serde_json::from_str(&io::read_to_string(File::from(stdin().try_clone_to_owned()?))?)?;
     let exit_file = ExitFile::open(&launch.run_dir)?;
-    let listener = io::stdout().as_fd().try_clone_to_owned()?;
-    let empty_ns = EmptyMountNs(io::stderr().as_fd().try_clone_to_owned()?);
+    let listener = stdout().try_clone_to_owned()?;
+    let empty_ns = EmptyMountNs(stderr().try_clone_to_owned()?);
 
     match detach(single_threaded, &launch) {
         Ok(true) => {}

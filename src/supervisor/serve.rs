@@ -111,6 +111,8 @@ impl Supervisor {
 
     fn serve(&mut self, listener: &OwnedFd) -> Result<Exit> {
         self.start()?;
+        // Making the sandbox took more memory than the rest of our life will.
+        crate::sys::return_free_memory();
         loop {
             let until_refresh = self.spawner.sandbox.refresh_host_files();
             let mut sources = vec![listener.as_fd(), self.child_ended.as_fd()];
