@@ -1,4 +1,4 @@
-//! The demo, the package, and every example in `plugin-spec/` and in the manual.
+//! The demo, and every example in `plugin-spec/` and in the manual.
 
 use std::fs;
 use std::process::Command;
@@ -50,8 +50,8 @@ fn examples(first_word: &str) -> Vec<String> {
         .collect()
 }
 
-/// The endpoint's tests run these jobs.
-const RUN_WITH_REAL_PROGRAMS: [&str; 5] = ["traefik", "prometheus", "patroni", "lock", "lock-docker"];
+/// Other tests run these jobs.
+const RUN_WITH_REAL_PROGRAMS: [&str; 7] = ["traefik", "prometheus", "patroni", "lock", "lock-docker", "nginx", "report"];
 
 e2e!(every_example_is_valid, v1_11_3);
 fn every_example_is_valid(setup: Setup) {
@@ -129,41 +129,26 @@ fn every_example_is_valid(setup: Setup) {
     }
 }
 
-e2e!(the_package_and_setup_lead_to_a_rotated_token);
-fn the_package_and_setup_lead_to_a_rotated_token(setup: Setup) {
-    run(Command::new(project("scripts/package")).arg("/run/dist"));
+e2e!(nginx_follows_a_service_after_its_token_is_deleted);
+fn nginx_follows_a_service_after_its_token_is_deleted(setup: Setup) {
+    let cluster = setup.relay("").start_relayed();
+    // What the official image has.
     shell(
-        "cd /run/dist; sha256sum -c SHA256SUMS; tar xf *.tar.gz; ./*/nomad-driver-keeper --version; dpkg-deb -x *.deb /run/root",
+        "cd /run/c/image && mkdir -p etc run var/lib/nginx var/log/nginx
+        echo nobody:x:65534:65534::/: >etc/passwd && echo nogroup:x:65534: >etc/group",
     );
-    let manual = "/run/root/usr/share/doc/nomad-driver-keeper/plugin-spec";
-    let stanza = fs::read_to_string(format!("{manual}/agent.hcl")).unwrap();
-    let stanza = stanza.replace("/var/lib/nomad-driver-keeper", "/run/c/keeper");
-    let cluster = setup
-        .file(
-            "nomad.d/keeper.hcl",
-            &stanza.replacen("config {", "config {\nstate_dir = \"/run/c/keeper\"", 1),
-        )
-        .empty();
-    cluster.install("/run/root/usr/bin/nomad-driver-keeper");
-    for agent in ["consul", "nomad"] {
-        cluster.start(agent);
-    }
-    run(cluster.cli("/run/root/usr/bin/nomad-driver-keeper").arg("setup"));
+    cluster.script("image", &[&peer(&["nginx"])]);
+    let hcl = fs::read_to_string(project("plugin-spec/jobs/nginx.nomad.hcl")).unwrap();
+    let alloc = cluster.allocs(&cluster.submit(&hcl.replace("nginx:1.29", "nginx:keeper")), 1).remove(0);
+    alloc.await_state("nginx", "running");
+    let placed = cluster.nomad("GET", &format!("allocation/{}", alloc.id), Json::Null);
+    let url = format!("http://127.0.0.1:{}/v1/status/leader", placed["AllocatedResources"]["Shared"]["Ports"][0]["Value"]);
+    let status = || http().get(&url).send().map(|reply| reply.status().as_u16()).ok();
+    until_eq(status, Some(502));
 
-    let alloc = cluster
-        .allocs(
-            &cluster.submit(&fs::read_to_string(format!("{manual}/jobs/processes.nomad.hcl")).unwrap()),
-            1,
-        )
-        .remove(0);
-    for task in ["web", "worker"] {
-        alloc.await_state(task, "running");
-        alloc.await_lines(task, 1);
-    }
-    assert_eq!(cluster.keeper(&["rotate", &alloc.id]).1.matches("replaced; the new accessor").count(), 2);
-    assert_eq!(
-        [alloc.await_lines("web", 2), alloc.await_lines("worker", 2)],
-        [["started", "rereading /secrets/consul_token"], ["started", "started"]]
-    );
-    assert_eq!(cluster.consul.token(&alloc.token("web")).unwrap()["ExpirationTime"], Json::Null);
+    // Consul's own port stands in for the service.
+    cluster.consul.delete_login_tokens();
+    cluster.consul.must("PUT", "agent/service/register", json!({"Name": "web", "Address": "127.0.0.1", "Port": 8500}));
+    until_eq(status, Some(200));
+    alloc.assert_never_restarted("nginx");
 }

@@ -9,12 +9,7 @@ use crate::support::*;
 fn set_up(cluster: &Cluster, flags: &[&str]) -> String {
     let (succeeded, shown) = cluster.keeper(&[&["setup"], flags].concat());
     assert!(succeeded, "{shown}");
-    let (_, blocks) = shown.split_once("# Add this on each Nomad server").unwrap();
-    let (server, client) = blocks.split_once("# Install the plugin").unwrap();
-    cluster
-        .setup()
-        .file("nomad-server.d/keeper.hcl", &format!("#{server}"))
-        .file("nomad.d/keeper.hcl", &format!("#{client}"));
+    cluster.add_printed_blocks(&shown);
     assert_says(&cluster.keeper(&["validate", &cluster.path("nomad.d")]).1, "the plugin takes these options");
     for agent in ["nomad", "nomad-server"] {
         cluster.stop(agent, "INT");

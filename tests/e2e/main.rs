@@ -14,6 +14,7 @@ mod endpoint;
 mod examples;
 mod faults;
 mod fleet;
+mod install;
 mod like_exec;
 mod limits;
 mod links;

@@ -19,31 +19,30 @@ fn a_batch_job_that_outlasts_its_token_finishes_once(setup: Setup) {
     cluster.start("consul");
     cluster.start("nomad");
     cluster.auth_method("nomad-workloads", json!({"MaxTokenTTL": "1m"}));
-    grant_keys(&cluster, "endpoint", "t");
-    let work =
-        |last_step: &str| Task::script("t", &format!("echo start; sleep 75; {last_step}")).jwt_ttl("1h");
+    let reports = cluster.consul.policy("reports", "key_prefix \"reports/\" { policy = \"write\" }");
+    cluster.consul.role("report-report", &reports);
+    // Only this test's namespace sees the mount.
+    shell("mount -t tmpfs -o mode=755 tmpfs /usr/local/sbin && cp $CONSUL_BIN /usr/local/sbin/consul");
+    cluster.submit(&std::fs::read_to_string(project("plugin-spec/jobs/batch.nomad.hcl")).unwrap());
 
-    let with_endpoint = work(&wget("$CONSUL_HTTP_TOKEN", "kv/t/greeting?raw")).consul(&at_port(8700));
-    cluster.submit(&batch_job("endpoint", "", with_endpoint));
-    cluster.submit(&batch_job("dispatched", "parameterized {}", work("echo done")));
+    let work = || Task::script("t", "echo start; sleep 75; echo done").jwt_ttl("1h");
+    cluster.submit(&batch_job("dispatched", "parameterized {}", work()));
     let dispatched = cluster.nomad("POST", "job/dispatched/dispatch", json!({}));
     // Its own time is far off, so only the forced run happens.
-    cluster.submit(&batch_job("periodic", "periodic { crons = [\"0 0 1 1 * 2099\"] }", work("echo done")));
+    cluster.submit(&batch_job("periodic", "periodic { crons = [\"0 0 1 1 * 2099\"] }", work()));
     let forced = cluster.nomad("POST", "job/periodic/periodic/force", json!({}));
     let periodic = cluster.nomad("GET", &format!("evaluation/{}", string(&forced["EvalID"])), Json::Null);
 
-    let jobs = [
-        ("endpoint".to_owned(), "\"hello\""),
-        (string(&dispatched["DispatchedJobID"]), "done"),
-        (string(&periodic["JobID"]), "done"),
-    ];
-    for (job, last_line) in jobs {
+    for job in [string(&dispatched["DispatchedJobID"]), string(&periodic["JobID"])] {
         let alloc = cluster.allocs(&job, 1).remove(0);
         alloc.await_lines("t", 1);
-        assert_eq!(alloc.await_lines("t", 2), ["start", last_line], "{job}");
+        assert_eq!(alloc.await_lines("t", 2), ["start", "done"], "{job}");
         assert_eq!(alloc.exit("t")["exit_code"], "0", "{job}");
         assert_eq!(endpoint_hints(&alloc), 0, "{job}");
     }
+    let with_endpoint = cluster.allocs("report", 1).remove(0);
+    assert_eq!(with_endpoint.exit("report")["exit_code"], "0");
+    assert_eq!(with_endpoint.await_lines("report", 2), ["working", "Success! Data written to: reports/last"]);
     cluster.await_clean();
 }
 

@@ -117,6 +117,15 @@ impl Cluster {
         (output.status.success(), text(&output))
     }
 
+    /// Gives the agents, for their next start, the blocks that `setup` has printed.
+    pub fn add_printed_blocks(&self, shown: &str) {
+        let (_, blocks) = shown.split_once("# Add this on each Nomad server").unwrap();
+        let (server, client) = blocks.split_once("# Install the plugin").unwrap();
+        self.setup()
+            .file("nomad-server.d/keeper.hcl", &format!("#{server}"))
+            .file("nomad.d/keeper.hcl", &format!("#{client}"));
+    }
+
     /// Null while no daemon answers.
     pub fn status(&self) -> Json {
         serde_json::from_str(&self.keeper(&["status", "--json"]).1).unwrap_or_default()
