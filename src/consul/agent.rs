@@ -10,6 +10,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
@@ -318,7 +319,17 @@ impl Agent {
     }
 
     /// The outer error means that no reply came. `secret` is struck out of whatever a reply echoes.
-    async fn send(
+    ///
+    /// The future is boxed, or each token's loops would hold room for several requests all their life.
+    fn send<'a>(
+        &'a self,
+        request: RequestBuilder,
+        secret: Option<&'a Secret>,
+    ) -> BoxFuture<'a, Result<Result<Reply, Refusal>, Fault>> {
+        Box::pin(self.exchange(request, secret))
+    }
+
+    async fn exchange(
         &self,
         request: RequestBuilder,
         secret: Option<&Secret>,

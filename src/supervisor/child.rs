@@ -106,7 +106,7 @@ impl Spawner {
     fn exec(&self, command: &str, args: &[String], variables: &Variables) -> Result<Infallible> {
         let program = self.find(command);
         self.sandbox.enter_work_dir()?;
-        let error = Command::new(&program).args(args).envs(&self.env).envs(variables).exec();
+        let error = Command::new(&program).args(args).env_clear().envs(&self.env).envs(variables).exec();
         if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) {
             self.check(&program).with_context(|| format!("cannot run {command:?}"))?;
         }
