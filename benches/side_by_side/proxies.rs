@@ -16,7 +16,8 @@ use crate::{DRIVER_LOGS, HTTPS, clear, configure};
 
 const RELAY: &str = "/run/c/keeper/relay/http.sock";
 /// The key, its value's size, and how many requests make a sample.
-const VALUES: [(&str, usize, usize); 2] = [("small", 100, 4000), ("large", 512 * 1024, 200)];
+const VALUES: [(&str, usize, usize); 2] = [("small", 100, 4000), ("large", 512 * 1024, 400)];
+const STALLED_AFTER: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 3;
 const PARKED_FOR_EACH_TASK: usize = 1000;
 const TASKS_THAT_PARK: usize = 5;
@@ -41,22 +42,27 @@ impl Way {
         Self { client, url: format!("http://127.0.0.1:{port}"), token: token.into(), pid }
     }
 
-    fn read(&self, key: &str, size: usize) {
-        let request = self.client.get(format!("{}/v1/kv/{key}?raw", self.url));
+    /// Returns whether the whole value came.
+    fn read(&self, key: &str, size: usize) -> bool {
+        let request = self.client.get(format!("{}/v1/kv/{key}?raw", self.url)).timeout(STALLED_AFTER);
         let reply = request.header("X-Consul-Token", &self.token).send().unwrap();
-        let seen = (reply.status().as_u16(), reply.bytes().map(|body| body.len()).ok());
-        assert_eq!(seen, (200, Some(size)), "{:?}", fs::read_to_string(format!("/proc/{}/comm", self.pid)));
+        assert_eq!(reply.status(), 200);
+        reply.bytes().is_ok_and(|body| body.len() == size)
     }
 
-    /// In microseconds of CPU for each request.
+    fn time_small_read(&self) -> f64 {
+        millis(|| assert!(self.read("small", VALUES[0].1)))
+    }
+
+    /// In microseconds of CPU for each request. Infinite if a reply stalled, as HAProxy's large ones can under TLS.
     fn cost(&self, (key, size, requests): (&str, usize, usize), connections: usize) -> f64 {
         let before = cpu_time(&[self.pid]);
-        scope(|scope| {
-            for _ in 0..connections {
-                scope.spawn(|| (0..requests / connections).for_each(|_| self.read(key, size)));
-            }
+        let is_whole = scope(|scope| {
+            let client = |_| scope.spawn(|| (0..requests / connections).all(|_| self.read(key, size)));
+            Vec::from_iter((0..connections).map(client)).into_iter().all(|client| client.join().unwrap())
         });
-        (cpu_time(&[self.pid]) - before).as_secs_f64() * 1e6 / requests as f64
+        let cost = (cpu_time(&[self.pid]) - before).as_secs_f64() * 1e6 / requests as f64;
+        if is_whole { cost } else { f64::INFINITY }
     }
 
     /// The longest call, in milliseconds, of a client that calls without a pause while `event` goes on.
@@ -66,7 +72,7 @@ impl Way {
             let calls = scope.spawn(|| {
                 let mut longest = 0.0;
                 while !is_over.load(Relaxed) {
-                    longest = millis(|| self.read("small", VALUES[0].1)).max(longest);
+                    longest = self.time_small_read().max(longest);
                 }
                 longest
             });
@@ -225,6 +231,7 @@ fn compare_costs(name: &str, ways: [&Way; 3]) {
     for value in VALUES {
         for connections in [1, 200] {
             let rounds = Vec::from_iter((0..ROUNDS).map(|_| ways.map(|way| way.cost(value, connections))));
+            assert!(rounds.iter().all(|[_, _, ours]| ours.is_finite()), "a reply of ours stalled");
             let [nginx, haproxy, ours] =
                 [0, 1, 2].map(|way| median(rounds.iter().map(|round| round[way]).collect()));
             println!(
@@ -259,7 +266,7 @@ fn added_latency(cluster: &Cluster, ways: [&Way; 4]) {
         scope.spawn(|| {
             while !is_over.load(Relaxed) {
                 for (way, samples) in ways.iter().zip(&mut samples) {
-                    samples.push(millis(|| way.read("small", VALUES[0].1)));
+                    samples.push(way.time_small_read());
                     sleep(Duration::from_millis(1));
                 }
             }
@@ -277,8 +284,7 @@ fn added_latency(cluster: &Cluster, ways: [&Way; 4]) {
         let [nginx, haproxy, ours] = [nginx, haproxy, ours].map(|time| time - direct);
         println!(
             "| Added latency while 100 tasks start and rotate, percentile {percent}, beyond {direct:.2} ms | \
-             nginx {nginx:.2} ms, HAProxy {haproxy:.2} ms | {ours:.2} ms | {:.2} |",
-            nginx.min(haproxy) / ours
+             nginx {nginx:.2} ms, HAProxy {haproxy:.2} ms | {ours:.2} ms | |"
         );
     }
 }

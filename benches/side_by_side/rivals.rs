@@ -21,18 +21,29 @@ fn executors() -> Vec<u32> {
 }
 
 pub fn memory(cluster: &Cluster) {
+    // Both sides give back what a burst of starts has freed, after a while.
+    let launch_fifty = |side| {
+        launch(cluster, 50, sleeper(side));
+        std::thread::sleep(Duration::from_secs(12));
+    };
     for (logs, option) in COLLECTORS {
         configure(cluster, option, "");
-        launch(cluster, 50, sleeper(0));
-        let logmons = processes(|line| line.ends_with(" logmon") && !option.is_empty());
-        let theirs = measure::memory(&[executors(), logmons].concat());
+        let theirs = [(); 2].map(|()| {
+            launch_fifty(0);
+            let logmons = processes(|line| line.ends_with(" logmon") && !option.is_empty());
+            measure::memory(&[executors(), logmons].concat())
+        });
         clear(cluster);
         let plugin = keeper(cluster);
         let before = measure::memory(&plugin);
-        launch(cluster, 50, sleeper(1));
-        let ours = measure::memory(&[&plugin[..], &supervisors()].concat()) - before;
+        let ours = [(); 2].map(|()| {
+            launch_fifty(1);
+            measure::memory(&[&plugin[..], &supervisors()].concat()) - before
+        });
         clear(cluster);
-        compare(&format!("Memory a task, {logs}"), "MiB", [theirs / 50.0, ours / 50.0]);
+        compare(&format!("Memory a task, {logs}, the first 50"), "MiB", [theirs[0] / 50.0, ours[0] / 50.0]);
+        let each_more = |[first, both]: [f64; 2]| (both - first) / 50.0;
+        compare(&format!("Memory a task, {logs}, the next 50"), "MiB", [theirs, ours].map(each_more));
     }
 }
 

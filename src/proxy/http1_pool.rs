@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use http_body_util::BodyExt;
-use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -16,6 +16,8 @@ use tokio::time::{Instant, sleep};
 use super::connector::Connector;
 use super::message::{Body, Response, guarded};
 
+/// Below the size from which glibc maps fresh pages for each buffer, which costs more than the extra reads do.
+const LARGEST_READ: usize = 64 * 1024;
 const MOST_IDLE_AFTER_BURST: usize = 32;
 const BURST_ENDS_AFTER: Duration = Duration::from_millis(250);
 /// Below the two minutes after which Consul closes an idle connection under a request.
@@ -61,7 +63,8 @@ impl Http1Pool {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let (connection, driver) = handshake(TokioIo::new(self.connector.connect().await?.0)).await?;
+        let socket = TokioIo::new(self.connector.connect().await?.0);
+        let (connection, driver) = Builder::new().max_buf_size(LARGEST_READ).handshake(socket).await?;
         tokio::spawn(driver);
         Ok(connection)
     }

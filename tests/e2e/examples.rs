@@ -51,7 +51,8 @@ fn examples(first_word: &str) -> Vec<String> {
 }
 
 /// Other tests run these jobs.
-const RUN_WITH_REAL_PROGRAMS: [&str; 7] = ["traefik", "prometheus", "patroni", "lock", "lock-docker", "nginx", "report"];
+const RUN_WITH_REAL_PROGRAMS: [&str; 7] =
+    ["traefik", "prometheus", "patroni", "lock", "lock-docker", "nginx", "report"];
 
 e2e!(every_example_is_valid, v1_11_3);
 fn every_example_is_valid(setup: Setup) {
@@ -142,13 +143,20 @@ fn nginx_follows_a_service_after_its_token_is_deleted(setup: Setup) {
     let alloc = cluster.allocs(&cluster.submit(&hcl.replace("nginx:1.29", "nginx:keeper")), 1).remove(0);
     alloc.await_state("nginx", "running");
     let placed = cluster.nomad("GET", &format!("allocation/{}", alloc.id), Json::Null);
-    let url = format!("http://127.0.0.1:{}/v1/status/leader", placed["AllocatedResources"]["Shared"]["Ports"][0]["Value"]);
+    let url = format!(
+        "http://127.0.0.1:{}/v1/status/leader",
+        placed["AllocatedResources"]["Shared"]["Ports"][0]["Value"]
+    );
     let status = || http().get(&url).send().map(|reply| reply.status().as_u16()).ok();
     until_eq(status, Some(502));
 
     // Consul's own port stands in for the service.
     cluster.consul.delete_login_tokens();
-    cluster.consul.must("PUT", "agent/service/register", json!({"Name": "web", "Address": "127.0.0.1", "Port": 8500}));
+    cluster.consul.must(
+        "PUT",
+        "agent/service/register",
+        json!({"Name": "web", "Address": "127.0.0.1", "Port": 8500}),
+    );
     until_eq(status, Some(200));
     alloc.assert_never_restarted("nginx");
 }
