@@ -63,15 +63,37 @@ fn allocation_of(service_id: &str) -> Option<&str> {
     id.chars().all(|c| c.is_ascii_hexdigit() || c == '-').then_some(id)
 }
 
-/// The names and addresses of a Nomad cluster's clients. An entry on another host may be another cluster's.
+/// The names and addresses of a Nomad cluster's ready clients. An entry on another host may be another cluster's,
+/// and so may one on a host that is down here: its name or address can have passed to that cluster.
 pub struct Hosts<'a>(HashSet<&'a str>);
 
 impl<'a> Hosts<'a> {
     pub fn of(nodes: &'a [Node]) -> Self {
-        Self(nodes.iter().flat_map(|node| [&*node.name, &*node.address]).collect())
+        let ready = nodes.iter().filter(|node| node.is_ready());
+        Self(ready.flat_map(|node| [&*node.name, &*node.address]).collect())
     }
 
     pub fn have(&self, entry: &Entry) -> bool {
         self.0.contains(&*entry.node) || self.0.contains(&*entry.address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_host_that_is_down_may_have_joined_another_cluster() {
+        let entry =
+            Entry { id: "s".into(), alloc_id: "a".into(), node: "n".into(), address: "10.0.0.1".into() };
+        for (status, is_ours) in [("ready", true), ("down", false), ("disconnected", false)] {
+            let node = json!({
+                "ID": "1", "Name": "other", "Address": "10.0.0.1", "Datacenter": "dc1", "NodePool": "default",
+                "Status": status, "Version": "1.11.3",
+            });
+            assert_eq!(Hosts::of(&[Node::deserialize(node).unwrap()]).have(&entry), is_ours, "{status}");
+        }
     }
 }

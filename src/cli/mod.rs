@@ -107,7 +107,7 @@ enum Command {
 #[derive(Args)]
 struct NodeArgs {
     /// The plugin's state_dir
-    #[arg(long, value_name = "DIR", env = "KEEPER_STATE_DIR", default_value_os_t = crate::state::default_dir())]
+    #[arg(long, value_name = "DIR", env = "KEEPER_STATE_DIR", default_value_os_t = crate::config::default_state_dir())]
     state_dir: PathBuf,
 }
 

@@ -6,7 +6,7 @@ mod schema;
 mod task;
 mod values;
 
-pub use plugin::{ConsulOptions, LogCollection, PluginOptions};
+pub use plugin::{ConsulOptions, LogCollection, PluginOptions, default_state_dir};
 pub use schema::{Field, Shape, Value, decode};
 pub use task::{
     ChangeMode, CheckKind, CheckOptions, LogOptions, Role, ScriptOptions, ServiceOptions, TaskOptions,

@@ -111,6 +111,19 @@ options! {
     }
 }
 
+impl PluginOptions {
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(default_state_dir)
+    }
+}
+
+pub fn default_state_dir() -> PathBuf {
+    match std::env::home_dir() {
+        Some(home) if !rustix::process::geteuid().is_root() => home.join(".local/state/nomad-driver-keeper"),
+        _ => "/var/lib/nomad-driver-keeper".into(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -101,6 +101,15 @@ impl Agent {
         }
     }
 
+    /// For an operator. It does nothing if the entry is gone, as it is when its agent has just deregistered it.
+    pub async fn deregister_in_catalog(&self, token: &Secret, node: &str, id: &str) -> Result<(), Fault> {
+        let (path, entry) = (["catalog", "deregister"], serde_json::json!({"Node": node, "ServiceID": id}));
+        match self.service_call(Method::PUT, &path, token, |to| to.query(self.scope()).json(&entry)).await? {
+            Err(refusal) if !refusal.is_unknown_service() => Err(refusal.fault()),
+            _ => Ok(()),
+        }
+    }
+
     /// The ids of the agent's services that the token may read.
     pub async fn service_ids(&self, token: &Token) -> Result<BTreeSet<String>, Fault> {
         let reply = self

@@ -46,7 +46,7 @@ impl Daemon {
         inherited: BTreeMap<String, OwnedFd>,
     ) -> Result<Arc<Self>> {
         let options = parse_options(&settings.config)?;
-        let state_dir = options.state_dir.clone().unwrap_or_else(state::default_dir);
+        let state_dir = options.state_dir();
         let lock = Lock::for_daemon(&state_dir)?;
         let sockets = Arc::new(Sockets::new(&state_dir, inherited));
         sockets.listen(DAEMON_SOCKET, SocketType::SEQPACKET)?;

@@ -38,7 +38,7 @@ pub fn parse_options(encoded: &[u8]) -> Result<PluginOptions> {
 pub fn check_options(options: &PluginOptions) -> Result<()> {
     let consul = consul::Settings::resolve(&options.consul, crate::env::variable)?;
     if options.relay {
-        check_relay(&options.state_dir.clone().unwrap_or_else(state::default_dir), &consul)?;
+        check_relay(&options.state_dir(), &consul)?;
     }
     Ok(())
 }

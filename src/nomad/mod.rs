@@ -144,7 +144,11 @@ impl Nomad {
                 Ok(Planned::Accepted)
             }
             StatusCode::FORBIDDEN => Ok(Planned::Denied),
-            _ => Ok(Planned::Refused(reply.text().await?.trim().replace(&id, &file.job.id))),
+            status => {
+                let reason = reply.text().await?.trim().replace(&id, &file.job.id);
+                ensure!(is_about_job(status, &reason), "Nomad answered {status}: {reason:.300}");
+                Ok(Planned::Refused(reason))
+            }
         }
     }
 
@@ -153,7 +157,12 @@ impl Nomad {
         let node: Json = self.get(&["node", node_id], &[]).await?;
         let tls = Tls { server_name: Some(format!("client.{region}.nomad")), ..tls_from_environment()? };
         let address = node["HTTPAddr"].as_str().unwrap_or_default();
-        let client = Self::at(Address::new(address, 4646, node["TLSEnabled"] == true, tls)?, CLIENT_TIMEOUT)?;
+        let has_tls = node["TLSEnabled"] == true;
+        ensure!(
+            has_tls || !self.address.uses_tls(),
+            "NOMAD_ADDR has TLS and its agent at {address} has none, so NOMAD_TOKEN is not sent there"
+        );
+        let client = Self::at(Address::new(address, 4646, has_tls, tls)?, CLIENT_TIMEOUT)?;
         let agent = client.agent().await.ok().filter(|agent| agent.node_id() == Some(node_id));
         agent.with_context(|| format!("its agent cannot be read at {address}"))
     }
@@ -218,6 +227,13 @@ impl Nomad {
     }
 }
 
+/// Nomad gives a 500 for a job that is not valid, and also when no server can judge it.
+fn is_about_job(status: StatusCode, reason: &str) -> bool {
+    let has_no_server = ["No cluster leader", "No path to region", "no servers", "failed to get conn"];
+    matches!(status, StatusCode::BAD_REQUEST | StatusCode::INTERNAL_SERVER_ERROR)
+        && !has_no_server.iter().any(|words| reason.contains(words))
+}
+
 fn tls_from_environment() -> Result<Tls> {
     let path = |name| variable(name).map(PathBuf::from);
     Ok(Tls {
@@ -236,6 +252,10 @@ pub fn unused_name() -> String {
 }
 
 impl Node {
+    pub fn is_ready(&self) -> bool {
+        self.status == "ready"
+    }
+
     pub fn keeper(&self) -> Option<&Driver> {
         self.drivers.as_ref()?.get(DRIVER).filter(|driver| driver.detected)
     }
@@ -276,5 +296,18 @@ impl Allocation {
         let telling = ["Started", "Driver Failure", "Setup Failure"];
         let last = events.iter().rfind(|event| telling.iter().any(|kind| event["Type"] == *kind))?;
         if last["Type"] == "Started" { None } else { last["DisplayMessage"].as_str() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_not_blamed_for_an_outage() {
+        let failed = StatusCode::INTERNAL_SERVER_ERROR;
+        assert!(is_about_job(failed, "rpc error: 1 error occurred: Task group count can't be negative"));
+        assert!(!is_about_job(failed, "rpc error: No cluster leader"));
+        assert!(!is_about_job(StatusCode::BAD_GATEWAY, "<html>"));
     }
 }

@@ -9,13 +9,13 @@ use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
 use super::session::Sessions;
+use crate::DRIVER;
 use crate::config::PluginOptions;
 use crate::daemon::{parse_options, schema};
 use crate::wire::base::base_plugin_server::BasePlugin;
 use crate::wire::base::*;
 use crate::wire::plugin::Empty;
 use crate::wire::plugin::grpc_controller_server::GrpcController;
-use crate::{DRIVER, state};
 
 /// Above the longest that replacing a daemon takes.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
@@ -81,8 +81,7 @@ impl BasePlugin for Base {
         let mhz_per_core = nomad_config.map(mhz_per_core);
         let is_probe = mhz_per_core.is_none();
         if (!is_probe || options.relay) && !self.is_configured.swap(true, Relaxed) {
-            let state_dir = options.state_dir.unwrap_or_else(state::default_dir);
-            tokio::spawn(self.sessions.clone().run(state_dir, config, mhz_per_core));
+            tokio::spawn(self.sessions.clone().run(options.state_dir(), config, mhz_per_core));
             let _ = timeout(ATTACH_TIMEOUT, self.sessions.until_settled()).await;
             let _ = timeout(RETRY_TIMEOUT, self.sessions.until_attached()).await;
         }

@@ -39,5 +39,5 @@ pub use program::find_on_path;
 pub use recipe::Sandbox;
 pub use request::SandboxRequest;
 pub use user::{User, UserRequest, Users};
-pub use view::check_exists;
+pub use view::{check_unveil, hidden_dirs};
 pub use volume::Volume;

@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
@@ -73,18 +73,34 @@ impl ProgramPaths {
         self.0.iter().any(|granted| path.starts_with(granted))
     }
 
-    /// A link in `/usr/local/bin` often leads to a directory that the task cannot see. One that is itself
-    /// unveiled was followed when it was mounted.
+    /// A link in `/usr/local` often leads to a directory that the task cannot see. One that is itself
+    /// unveiled, or lies above such a path, was followed when that was mounted.
     fn follow_links(&self, program: &Path) -> PathBuf {
+        let is_mounted = |link: &Path| self.0.iter().any(|granted| granted.starts_with(link));
         let mut path = program.to_owned();
         for _ in 0..MOST_LINKS {
-            match path.read_link() {
-                Ok(target) if target.is_absolute() && !self.0.contains(&path) => path = target,
-                _ => break,
-            }
+            let links = path.ancestors().filter(|part| !is_mounted(part));
+            let topmost = links.filter_map(|link| Some((link, link.read_link().ok()?))).last();
+            let Some((link, target)) = topmost else { break };
+            // `..` leads from where the directory really is: from `/bin` to `/usr`.
+            let dir = link.parent().unwrap_or(link);
+            let dir = dir.canonicalize().ok().filter(|real| self.cover(real)).unwrap_or(dir.into());
+            path = without_dots(&dir.join(target).join(path.strip_prefix(link).unwrap_or(&path)));
         }
         path
     }
+}
+
+fn without_dots(path: &Path) -> PathBuf {
+    let mut clean = PathBuf::new();
+    for component in path.components() {
+        if component == Component::ParentDir {
+            clean.pop();
+        } else {
+            clean.push(component);
+        }
+    }
+    clean
 }
 
 /// The first file of this name in the directories of a `PATH`.

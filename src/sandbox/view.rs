@@ -104,7 +104,7 @@ impl View {
             grant.source.exists() && !view.files.iter().any(|(path, _)| *path == grant.target)
         });
 
-        let hidden = hidden_dirs(request.task_dir, state_dir);
+        let hidden = hidden_dirs(request.task_dir.ancestors().nth(2), state_dir);
         for unveil in &operator.unveil_paths {
             if !view.shows(unveil, isolation) {
                 view.unveil(unveil, &hidden)?;
@@ -279,12 +279,8 @@ impl View {
     }
 
     fn unveil(&mut self, Unveil { path, access }: &Unveil, hidden: &[PathBuf]) -> Result<()> {
-        let source = resolve(path)?;
-        let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
-        let is_root = source.parent().is_none();
-        ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
         self.grants.push(Grant {
-            source,
+            source: resolve_unveiled(path, hidden)?,
             target: path.clone(),
             access: *access,
             follows_host_mounts: true,
@@ -338,10 +334,23 @@ fn resolve(path: &Path) -> Result<PathBuf> {
     path.canonicalize().with_context(|| format!("cannot unveil {path:?}; create it, or remove the entry"))
 }
 
-/// Fails as a start would, if this node lacks a path that the task does not have anyway.
-pub fn check_exists(unveil: &Unveil, isolation: Isolation, operator: &PluginOptions) -> Result<()> {
+fn resolve_unveiled(path: &Path, hidden: &[PathBuf]) -> Result<PathBuf> {
+    let source = resolve(path)?;
+    let is_hidden = hidden.iter().any(|dir| source.starts_with(dir)) || source.starts_with("/proc");
+    let is_root = source.parent().is_none();
+    ensure!(!is_hidden && !is_root, "{path:?} holds other tasks' secrets; remove it from unveil");
+    Ok(source)
+}
+
+/// Fails as a start would, if this node lacks or hides a path that the task does not have anyway.
+pub fn check_unveil(
+    unveil: &Unveil,
+    isolation: Isolation,
+    operator: &PluginOptions,
+    hidden: &[PathBuf],
+) -> Result<()> {
     let defaults = View::of_grants(&PluginOptions { unveil_paths: Vec::new(), ..operator.clone() });
-    if defaults.shows(unveil, isolation) { Ok(()) } else { resolve(&unveil.path).map(drop) }
+    if defaults.shows(unveil, isolation) { Ok(()) } else { resolve_unveiled(&unveil.path, hidden).map(drop) }
 }
 
 fn defaults() -> Vec<Grant> {
@@ -360,9 +369,9 @@ fn defaults() -> Vec<Grant> {
 }
 
 /// Our state, all allocations, and the second view of them that Nomad keeps beside its data directory.
-fn hidden_dirs(task_dir: &Path, state_dir: &Path) -> Vec<PathBuf> {
-    let above = |levels| task_dir.ancestors().nth(levels).map(Path::to_owned);
-    let dirs = [Some(state_dir.into()), above(2), above(4).map(|dir| dir.join("alloc_mounts"))];
+pub fn hidden_dirs(allocations: Option<&Path>, state_dir: &Path) -> Vec<PathBuf> {
+    let second_view = allocations.and_then(|dir| dir.ancestors().nth(2)).map(|dir| dir.join("alloc_mounts"));
+    let dirs = [Some(state_dir.into()), allocations.map(Path::to_owned), second_view];
     dirs.into_iter().flatten().filter_map(|dir| dir.canonicalize().ok()).collect()
 }
 

@@ -24,13 +24,6 @@ pub const STOP_FILE: &str = "stop.json";
 const RELAY: &str = "relay";
 const LOCK: &str = "lock";
 
-pub fn default_dir() -> PathBuf {
-    match std::env::home_dir() {
-        Some(home) if !rustix::process::geteuid().is_root() => home.join(".local/state/nomad-driver-keeper"),
-        _ => "/var/lib/nomad-driver-keeper".into(),
-    }
-}
-
 /// Stored moments and supervisors belong to one boot.
 pub fn boot_id() -> Result<String> {
     let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;

@@ -40,7 +40,7 @@ impl StartChecks<'_> {
     }
 
     /// What depends on this node's accounts and files. The caller must be the agent's user.
-    pub async fn run_on_node(&self) -> Result<()> {
+    pub async fn run_on_node(&self, allocations: Option<&Path>, state_dir: &Path) -> Result<()> {
         let account = User::look_up(self.user).await?;
         if let Some(account) = &account {
             account.check_possible()?;
@@ -50,8 +50,9 @@ impl StartChecks<'_> {
         }
         let programs = sandbox::check_grants(self.options, self.grants, self.isolation)?;
         if self.isolation != Isolation::Off {
+            let hidden = sandbox::hidden_dirs(allocations, state_dir);
             for unveil in self.grants.unveil_paths.iter().chain(&self.options.unveil) {
-                sandbox::check_exists(unveil, self.isolation, self.grants)?;
+                sandbox::check_unveil(unveil, self.isolation, self.grants, &hidden)?;
             }
         }
         let user = account.or_else(User::of_agent_without_root);

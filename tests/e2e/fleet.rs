@@ -22,6 +22,10 @@ fn keeps_a_docker_job(cluster: &Cluster, home: &Consul) {
     let alloc = cluster.launch(&job("shop", &[group("g", "", &[watcher("shop")])]));
     until_eq(|| alloc.read("t/local/peers"), "1".into());
     until_eq(|| cluster.consul.instances("shop"), 1);
+    assert_says(
+        &cluster.keeper(&["doctor", "--cluster"]).1,
+        "it keeps every token that Nomad has logged in for",
+    );
     home.delete_login_tokens();
     until_eq(|| home.login_tokens().len(), 2);
     alloc.assert_never_restarted("t");
@@ -200,6 +204,7 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
             format!("identity {{\nname = \"consul_default\"\naud = [\"consul.io\"]\nttl = {ttl:?}\n}}");
         Task::script(name, "exec sleep 999").anonymous().driver("raw_exec").with("consul {}").with(&identity)
     };
+    // The first node has the relay, but Nomad's `consul` block does not point at it.
     let on_first = "constraint {\nattribute = \"${attr.driver.keeper.relay}\"\nvalue = \"true\"\n}";
     let run_on_first = |name, task| cluster.run_group(name, on_first, &[task]);
     let sound = run_on_first(
@@ -267,6 +272,7 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
     let subjects = Vec::from_iter(findings.iter().map(|(subject, found)| (&**subject, found.len())));
     let expected = [
         ("fail dead tokens", 1),
+        ("fail tokens that bypass the relay", 2),
         ("fail orphaned services", 1),
         ("fail jobs at risk", 1),
         ("fail jobs that the relay cannot keep", 1),
@@ -276,11 +282,13 @@ fn doctor_finds_each_planted_fault_of_a_cluster_and_no_other(setup: Setup) {
     ];
     assert_eq!(subjects, expected, "{findings:#?}");
     assert_eq!(findings[0].1, [format!("default/dead {:.8}/c", dead.id)]);
-    assert_eq!(findings[1].1, [format!("{orphan} on ours")]);
-    assert_says(&findings[2].1[0], "default/kept, group g: task \"a\" has keeper services, but no check");
-    assert_says(&findings[3].1[0], "default/short, group g: its JWTs last under 30 days");
-    assert_says(&findings[4].1[0], "nomad-client-bare");
-    assert_says(&findings[6].1[0], "nomad-client-old: 0.1.0");
+    let bypassing = [format!("default/short {:.8}/d", short.id), format!("default/sound {:.8}/b", sound.id)];
+    assert_eq!(findings[1].1, bypassing);
+    assert_eq!(findings[2].1, [format!("{orphan} on ours")]);
+    assert_says(&findings[3].1[0], "default/kept, group g: task \"a\" has keeper services, but no check");
+    assert_says(&findings[4].1[0], "default/short, group g: its JWTs last under 30 days");
+    assert_says(&findings[5].1[0], "nomad-client-bare");
+    assert_says(&findings[7].1[0], "nomad-client-old: 0.1.0");
 
     // `sweep` removes the same orphan, unless its token might not see every allocation.
     let rules = "namespace \"*\" { policy = \"read\" }\nnode { policy = \"read\" }";
@@ -318,8 +326,15 @@ fn sweep_removes_the_service_that_a_dead_token_has_left(setup: Setup) {
     alloc.await_state("t", "dead");
     cluster.stop("nomad", "INT");
 
+    // No more than the manual asks for.
+    let rules =
+        "acl = \"write\"\nnode_prefix \"\" { policy = \"read\" }\nservice_prefix \"\" { policy = \"write\" }";
+    cluster.consul.policy("sweeper", rules);
+    let token = cluster.consul.must("PUT", "acl/token", json!({"Policies": [{"Name": "sweeper"}]}));
     let sweep = |args: &[&str]| {
-        run(cluster.cli("nomad-driver-keeper").arg("sweep").args(args).env("NOMAD_ADDR", "127.0.0.1:4656"))
+        let mut sweep = cluster.cli("nomad-driver-keeper");
+        sweep.env("NOMAD_ADDR", "127.0.0.1:4656").env("CONSUL_HTTP_TOKEN", string(&token["SecretID"]));
+        run(sweep.arg("sweep").args(args))
     };
     sweep(&["--yes"]);
     assert_eq!(cluster.consul.instances("s"), 1, "an allocation that has just ended is spared");

@@ -1,5 +1,6 @@
 //! The Nomad client that a job is judged on: this machine if it is one, or else one that could run the job.
 
+use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 
 use anyhow::Result;
@@ -57,12 +58,10 @@ impl Client {
         nodes.retain(|node| alloc.map_or(could_run(node, job), |alloc| node.id == alloc.node_id));
         let versions = nodes.iter().map(|node| node.version.clone()).collect();
         let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let is_this_machine = |node: &&Node| match asked.node_id() {
-            Some(id) => node.id == id,
-            None => node.name == host_name.trim(),
-        };
+        let has_our_name = |node: &Node| node.name == host_name.trim();
+        let is_preferred = |node: &&Node| asked.node_id().map_or(has_our_name(node), |id| node.id == id);
         let with_keeper = || nodes.iter().find(|node| node.keeper().is_some());
-        let Some(node) = nodes.iter().find(is_this_machine).or_else(with_keeper).or(nodes.first()) else {
+        let Some(node) = nodes.iter().find(is_preferred).or_else(with_keeper).or(nodes.first()) else {
             match alloc {
                 Some(_) => findings.skip("client", "Nomad no longer knows its node"),
                 None => findings.fail("client", "none is ready and could run this job. Check its datacenters and node_pool, and that a node there has keeper"),
@@ -82,11 +81,18 @@ impl Client {
             }
         }
         let agent = agent.ok();
-        let is_here = local_plugin.is_some() && is_this_machine(&node);
+        // `NOMAD_ADDR` may name another client, whose accounts and files are not this machine's.
+        let is_this_machine = is_preferred(&node) && (has_our_name(node) || is_own_address(&node.address));
+        let is_here = local_plugin.is_some() && is_this_machine;
         let plugin =
             if is_here { local_plugin } else { agent.as_ref().and_then(|agent| remote_plugin(agent, node)) };
         Self { versions, agent, plugin, is_here }
     }
+}
+
+/// Only such an address can be bound. Nothing is sent.
+fn is_own_address(address: &str) -> bool {
+    address.parse::<IpAddr>().is_ok_and(|address| UdpSocket::bind((address, 0)).is_ok())
 }
 
 /// The job's constraints are left to Nomad.
@@ -95,7 +101,7 @@ fn could_run(node: &Node, job: &Job) -> bool {
         || job.datacenters.iter().any(|name| WildMatch::new(name).matches(&node.datacenter));
     let is_in_pool = ["", "all", &node.node_pool].contains(&&*job.node_pool);
     let needs_keeper = job.task_groups.iter().flat_map(|group| &group.tasks).any(is_ours);
-    node.status == "ready" && is_in_datacenter && is_in_pool && (!needs_keeper || node.keeper().is_some())
+    node.is_ready() && is_in_datacenter && is_in_pool && (!needs_keeper || node.keeper().is_some())
 }
 
 async fn local_plugin(state_dir: &Path) -> Result<Plugin> {

@@ -29,7 +29,10 @@ enum Verdict {
 }
 
 pub fn check(findings: &mut Findings, job: &Job, group: &Group, setting: &Setting, acls: &Acls) {
-    let mut report = |subject: String, login: Login, preface: &str| {
+    let mut report = |subject: String, login: Option<Login>, preface: &str| {
+        let Some(login) = login else {
+            return findings.skip(&subject, "not checked, as the client's auth method is not known");
+        };
         let method = format!("auth method {:?}", login.method);
         match login.verdict(acls) {
             Verdict::Accepted => {
@@ -41,13 +44,14 @@ pub fn check(findings: &mut Findings, job: &Job, group: &Group, setting: &Settin
     };
     for token in kept_tokens(group) {
         let Some(identity) = token.identity_block() else { continue };
-        let login =
-            Login { job, claim: (TASK_CLAIM, &token.task.name), identity, method: setting.method_of(&token) };
+        let claim = (TASK_CLAIM, &*token.task.name);
+        let login = setting.method_of(&token).map(|method| Login { job, claim, identity, method });
         report(format!("keeper's login for task {}", token.task.name), login, "");
     }
     for task in &group.tasks {
         let Some(identity) = task.nomads_identity() else { continue };
-        let login = Login { job, claim: (TASK_CLAIM, &task.name), identity, method: &setting.task_method };
+        let claim = (TASK_CLAIM, &*task.name);
+        let login = setting.task_method.map(|method| Login { job, claim, identity, method });
         let is_for_template = setting.predates([1, 10, 0]) && !task.templates.is_empty();
         let preface = if is_for_template {
             "before 1.10, Nomad logs in for each task with a template, and "
@@ -58,8 +62,8 @@ pub fn check(findings: &mut Findings, job: &Job, group: &Group, setting: &Settin
     }
     for service in group.all_services().filter(|service| service.is_in_consul()) {
         let Some(identity) = &service.identity else { continue };
-        let login =
-            Login { job, claim: (SERVICE_CLAIM, &service.name), identity, method: &setting.service_method };
+        let claim = (SERVICE_CLAIM, &*service.name);
+        let login = setting.service_method.map(|method| Login { job, claim, identity, method });
         report(format!("Nomad's login for service {}", service.name), login, "");
     }
 }

@@ -133,10 +133,9 @@ fn without_relay(group: &Group, Logins { tasks, services, .. }: &Logins, setting
             service.name
         ));
     }
-    let methods =
-        [(&setting.task_method, !tasks.is_empty()), (&setting.service_method, !services.is_empty())];
-    if let Some((method, _)) =
-        methods.iter().find(|(method, is_used)| *is_used && setting.makes_expiring_tokens(method))
+    let methods = [(setting.task_method, !tasks.is_empty()), (setting.service_method, !services.is_empty())];
+    if let Some((Some(method), _)) =
+        methods.iter().find(|(method, is_used)| *is_used && setting.makes_expiring_tokens(*method))
     {
         problems.push(format!(
             "auth method {method:?} has a MaxTokenTTL, but Nomad logs in to it and never renews its tokens. Remove it there, \
@@ -160,7 +159,7 @@ fn with_relay(Logins { tasks, unkept, .. }: &Logins, setting: &Setting) -> Vec<S
             ));
         }
     }
-    if setting.makes_expiring_tokens(&setting.task_method) {
+    if setting.makes_expiring_tokens(setting.task_method) {
         for task in unkept.iter().filter(|task| uses_nomads_token(task)) {
             problems.push(format!(
                 "task {:?} takes Nomad's first token straight to Consul, and that one expires. Use CONSUL_HTTP_TOKEN from \

@@ -20,15 +20,15 @@ pub struct Setting<'a> {
     pub nomads_logins_fail: bool,
     /// The same, and the plugin has none.
     pub keepers_logins_fail: bool,
-    /// Where Nomad logs in.
-    pub task_method: String,
-    pub service_method: String,
-    plugins_method: String,
+    /// Where Nomad logs in. Each method is `None` if the configuration that names it could not be read.
+    pub task_method: Option<&'a str>,
+    pub service_method: Option<&'a str>,
+    plugins_method: Option<&'a str>,
     acls: Option<&'a Acls>,
 }
 
 impl<'a> Setting<'a> {
-    pub fn of_client(client: &Client, datacenter: Datacenter, acls: Option<&'a Acls>) -> Self {
+    pub fn of_client(client: &'a Client, datacenter: Datacenter, acls: Option<&'a Acls>) -> Self {
         let options = client.plugin.as_ref().map(|plugin| &plugin.options);
         let uses_relay = client
             .agent
@@ -45,30 +45,31 @@ impl<'a> Setting<'a> {
                 && !has_primary,
             keepers_logins_fail: datacenter == Datacenter::LacksReplication
                 && options.is_some_and(|options| options.consul.primary.is_none()),
-            plugins_method: options.map_or(DEFAULT_METHOD, |options| &options.consul.auth_method).into(),
+            plugins_method: options.map(|options| &*options.consul.auth_method),
             ..Self::like(client.agent.as_ref(), acls)
         }
     }
 
-    /// From the list of nodes alone. The node is taken to log in where `agent` does.
-    pub fn of_node(node: &Node, agent: Option<&AgentInfo>, acls: Option<&'a Acls>) -> Self {
+    /// From the list of nodes alone. Nomad is taken to log in where `agent` does, and keeper at its default method.
+    pub fn of_node(node: &Node, agent: Option<&'a AgentInfo>, acls: Option<&'a Acls>) -> Self {
         Self {
             oldest_client: version(&node.version),
             uses_relay: Some(node.has_relay()),
+            plugins_method: Some(DEFAULT_METHOD),
             ..Self::like(agent, acls)
         }
     }
 
-    fn like(agent: Option<&AgentInfo>, acls: Option<&'a Acls>) -> Self {
+    fn like(agent: Option<&'a AgentInfo>, acls: Option<&'a Acls>) -> Self {
         Self {
             oldest_client: None,
             client_lacks_token: false,
             uses_relay: None,
             nomads_logins_fail: false,
             keepers_logins_fail: false,
-            task_method: agent.map_or(DEFAULT_METHOD, AgentInfo::task_auth_method).into(),
-            service_method: agent.map_or(DEFAULT_METHOD, AgentInfo::service_auth_method).into(),
-            plugins_method: DEFAULT_METHOD.into(),
+            task_method: agent.map(AgentInfo::task_auth_method),
+            service_method: agent.map(AgentInfo::service_auth_method),
+            plugins_method: None,
             acls,
         }
     }
@@ -78,12 +79,12 @@ impl<'a> Setting<'a> {
     }
 
     /// Where keeper logs in for it.
-    pub fn method_of<'b>(&'b self, token: &KeptToken<'b>) -> &'b str {
-        token.auth_method().unwrap_or(&self.plugins_method)
+    pub fn method_of<'b>(&'b self, token: &KeptToken<'b>) -> Option<&'b str> {
+        token.auth_method().or(self.plugins_method)
     }
 
-    pub fn makes_expiring_tokens(&self, method: &str) -> bool {
-        self.acls.is_some_and(|acls| acls.makes_expiring_tokens(method))
+    pub fn makes_expiring_tokens(&self, method: Option<&str>) -> bool {
+        self.acls.zip(method).is_some_and(|(acls, method)| acls.makes_expiring_tokens(method))
     }
 }
 

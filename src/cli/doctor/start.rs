@@ -8,7 +8,7 @@ use super::client::Client;
 use super::findings::Findings;
 use super::usage::typed_options;
 use crate::config::{Role, TaskOptions};
-use crate::nomad::{Group, Task};
+use crate::nomad::{AgentInfo, Group, Task};
 use crate::sandbox::{Isolation, Volume};
 use crate::task::StartChecks;
 
@@ -72,7 +72,8 @@ async fn run(group: &Group, task: &Task, client: &Client) -> Result<Checked> {
     if !client.is_here {
         return Ok(Checked::Grants);
     }
-    checks.run_on_node().await?;
+    let allocations = client.agent.as_ref().map(AgentInfo::alloc_dir);
+    checks.run_on_node(allocations.as_deref(), &plugin.options.state_dir()).await?;
     Ok(if checks.program.is_some() { Checked::All } else { Checked::AllButProgram })
 }
 

@@ -6,7 +6,6 @@ use std::collections::HashSet;
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
-use serde_json::{Value as Json, json};
 
 use crate::cli::catalog::{self, Entry, Hosts};
 use crate::cli::output::{plain, print, print_table, short};
@@ -93,7 +92,7 @@ impl Outcome {
         if self.services_of_unknown_allocations > 0 {
             print(format!(
                 "Spared {} services whose allocations Nomad does not list. It takes a management token to remove those, \
-                 and only on this Nomad's own hosts.",
+                 and only on the hosts of this Nomad's ready nodes.",
                 self.services_of_unknown_allocations
             ));
         }
@@ -106,6 +105,5 @@ impl Outcome {
 async fn deregister(agent: &Agent, operator: &Secret, entry: &Entry) -> Result<(), Fault> {
     // An agent that still has the service would put it back. The id names one allocation, so no other is hit.
     agent.deregister_id(operator, &entry.id).await?;
-    let entry = json!({"Node": entry.node, "ServiceID": entry.id});
-    agent.put::<Json>(&["catalog", "deregister"], operator, &entry).await.map(drop)
+    agent.deregister_in_catalog(operator, &entry.node, &entry.id).await
 }

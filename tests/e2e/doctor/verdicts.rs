@@ -133,6 +133,8 @@ fn cases() -> Vec<Case> {
         anywhere("hidden", one(program("/run/hidden/tool")), "\"rx:/run/hidden\"", PasteUnveil),
         anywhere("read-only", one(program("/run/readable/tool")), "\"rx:/run/readable\"", PasteUnveil),
         on_node("link", one(program("/run/apps/link")), "\"rx:/run/linked\"", PasteUnveil),
+        on_node("relative", one(program("/run/apps/relative")), "\"rx:/run/beside\"", PasteUnveil),
+        on_node("linked-dir", one(program("/run/apps/current/tool")), "\"rx:/run/release\"", PasteUnveil),
         on_node("absent", one(program("/run/apps/absent")), "does not exist", sound_program()),
         on_node(
             "not-on-path",
@@ -261,12 +263,13 @@ fn plugin_options(unveiled: &[String], more: &str) -> String {
 
 fn make_programs() {
     shell(&format!(
-        "cd /run; mkdir -p apps/closed hidden linked readable noexec other volume
+        "cd /run; mkdir -p apps/closed beside hidden linked release readable noexec other volume
         mount -t tmpfs -o noexec,mode=755 tmpfs noexec
-        for file in apps/sound apps/private apps/closed/tool {{hidden,linked,readable,noexec}}/tool; do
+        for file in apps/sound apps/private apps/closed/tool {{beside,hidden,linked,release,readable,noexec}}/tool; do
           printf '#!/bin/sh\\n{UP}\\n' >$file; chmod 755 $file
         done
         chmod 744 apps/private; chmod 700 apps/closed; ln -s /run/linked/tool apps/link
+        ln -s ../beside/tool apps/relative; ln -s /run/release apps/current
         printf '#!/bin/sh\\r\\n' >apps/dos; chmod 755 apps/dos"
     ));
 }
@@ -375,4 +378,10 @@ fn the_verdict_is_what_really_happens(setup: Setup) {
         );
     }
     assert!(cases.len() >= 40);
+
+    // Jobs may now unveil paths, but not these.
+    for path in [cluster.path("keeper"), cluster.path("nomad/alloc")] {
+        let hcl = job("secrets", &[one(plain().config(&format!("unveil = [\"r:{path}\"]")))]);
+        assert_says(&both_reports(&hcl)[0].failed, "holds other tasks' secrets");
+    }
 }

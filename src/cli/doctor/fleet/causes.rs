@@ -33,19 +33,30 @@ pub fn find(survey: &Survey, agent: Option<&AgentInfo>, acls: Option<&Acls>) -> 
     let has_jobs = survey.allocations.is_some();
     let mut causes = Vec::new();
     if let Some(descriptions) = survey.token_descriptions.as_ref().filter(|_| has_jobs) {
+        let Tokens { dead, past_relay } = tokens(&running, descriptions);
         causes.push(Cause {
             subject: "dead tokens",
             all_clear: "this datacenter has the tokens that the running allocations should have",
             advice: "these run without their Consul tokens. On a node with keeper, `nomad-driver-keeper status` says \
                      why. For a token that is not listed there, replace the allocation with `nomad alloc stop`",
-            items: dead_tokens(&running, descriptions),
+            items: dead,
         });
+        if survey.nodes.is_some() {
+            causes.push(Cause {
+                subject: "tokens that bypass the relay",
+                all_clear: "on the nodes with the relay, it keeps every token that Nomad has logged in for",
+                advice: "their nodes have the relay, but Nomad did not log in through it. Run `nomad-driver-keeper \
+                         doctor` on those nodes, and then replace the allocations with `nomad alloc stop`",
+                items: past_relay,
+            });
+        }
     }
     if has_jobs && survey.catalog.is_some() {
         causes.push(Cause {
             subject: "orphaned services",
             all_clear: "no service that CONSUL_HTTP_TOKEN may read has outlived its allocation",
-            advice: "their allocations are over. Run `nomad-driver-keeper sweep --yes`",
+            advice: "their allocations are over, or in a namespace that NOMAD_TOKEN is denied. With a management token, \
+                     `nomad-driver-keeper sweep --yes` removes those that are over",
             items: orphaned_services(survey),
         });
     }
@@ -88,7 +99,14 @@ fn running(survey: &Survey) -> Vec<Running<'_>> {
     running
 }
 
-fn dead_tokens(running: &[Running], descriptions: &[String]) -> Vec<String> {
+/// The labels of tasks and services.
+struct Tokens {
+    dead: Vec<String>,
+    /// Nomad holds the token itself, though the node has the relay.
+    past_relay: Vec<String>,
+}
+
+fn tokens(running: &[Running], descriptions: &[String]) -> Tokens {
     // A token of ours names its allocation. One of Nomad's own has only the name of a task or service.
     let mut kept = HashSet::new();
     let mut nomads = HashMap::<String, usize>::new();
@@ -100,41 +118,45 @@ fn dead_tokens(running: &[Running], descriptions: &[String]) -> Vec<String> {
         }
     }
 
-    let mut items = Vec::new();
+    let (mut dead, mut past_relay) = (Vec::new(), Vec::new());
     let mut needs_nomads = BTreeMap::<String, Vec<String>>::new();
-    for Running { alloc, group, .. } in running {
+    for Running { alloc, group, node, .. } in running {
         let has_kept = |name: &str| kept.contains(&(alloc.id.clone(), name.to_owned()));
         let label = |name: &str| format!("{}/{} {}/{name}", alloc.namespace, alloc.job_id, short(&alloc.id));
+        let mut expect_nomads = |requested_by: String, owner: &str| {
+            if node.is_some_and(Node::has_relay) && nomads.contains_key(&requested_by) {
+                past_relay.push(label(owner));
+            }
+            needs_nomads.entry(requested_by).or_default().push(label(owner));
+        };
         let ours: Vec<_> = usage::kept_tokens(group).map(|token| &token.task.name).collect();
         for task in group.tasks.iter().filter(|task| alloc.is_running(&task.name) && !has_kept(&task.name)) {
             if ours.contains(&&task.name) {
-                items.push(label(&task.name));
+                dead.push(label(&task.name));
             } else if task.nomads_identity().is_some() {
-                needs_nomads.entry(format!("nomad_task_{}", task.name)).or_default().push(label(&task.name));
+                expect_nomads(format!("nomad_task_{}", task.name), &task.name);
             }
         }
         // What a variable in a service's name stands for is known only on the node.
         for service in group.all_services().filter(|one| one.identity.is_some() && !one.name.contains("${")) {
             let owner = format!("service:{}", service.name);
             if !has_kept(&owner) {
-                needs_nomads
-                    .entry(format!("nomad_service_{}", service.name))
-                    .or_default()
-                    .push(label(&owner));
+                expect_nomads(format!("nomad_service_{}", service.name), &owner);
             }
         }
     }
     for (name, labels) in needs_nomads {
         match nomads.get(&name).copied().unwrap_or(0) {
-            0 => items.extend(labels),
+            0 => dead.extend(labels),
             alive if alive < labels.len() => {
-                items.push(format!("at least {} of: {}", labels.len() - alive, labels.join(", ")));
+                dead.push(format!("at least {} of: {}", labels.len() - alive, labels.join(", ")));
             }
             _ => {}
         }
     }
-    items.sort();
-    items
+    dead.sort();
+    past_relay.sort();
+    Tokens { dead, past_relay }
 }
 
 fn orphaned_services(survey: &Survey) -> Vec<String> {
@@ -170,7 +192,7 @@ fn for_each_group(running: &[Running], problems: impl Fn(&Running) -> Vec<String
 
 fn node_causes(nodes: &[Node]) -> [Cause; 3] {
     let (mut missing, mut without_relay, mut old) = (Vec::new(), Vec::new(), Vec::new());
-    for node in nodes.iter().filter(|node| node.status == "ready") {
+    for node in nodes.iter().filter(|node| node.is_ready()) {
         let label = format!("{} {}", short(&node.id), node.name);
         let Some(keeper) = node.keeper() else {
             missing.push(label);
