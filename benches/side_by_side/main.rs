@@ -43,11 +43,11 @@ type Part = (&'static str, fn(&Cluster));
 
 const PARTS: [Part; 12] = [
     ("memory", rivals::memory),
+    ("proxy", proxies::all),
     ("start", rivals::start),
     ("logs", rivals::logs),
     ("exec", rivals::exec),
     ("stats", rivals::stats),
-    ("proxy", proxies::all),
     ("relay", relay::all),
     ("sizes", sizes::all),
     ("revoke", crowd::fifty),
@@ -67,6 +67,8 @@ fn main() {
     println!("| Measure | raw_exec, or the rival named | keeper | Times better |\n|---|---|---|---|");
     for (name, part) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|part| part == name) {
+            // So that no part counts memory that the one before it has left.
+            cluster.kill_daemon();
             part(&cluster);
             clear(&cluster);
         }
