@@ -24,12 +24,12 @@ fn starts_with_its_own_token(alloc: &Alloc, task: &str) -> String {
     token
 }
 
-e2e!(containers_get_their_own_tokens_without_nomad_acls, v1_7_7, v1_11_3);
+e2e_spread!(containers_get_their_own_tokens_without_nomad_acls, v1_7_7, v1_11_3);
 fn containers_get_their_own_tokens_without_nomad_acls(setup: Setup) {
     containers_get_their_own_tokens(setup);
 }
 
-e2e!(containers_get_their_own_tokens_with_nomad_acls, v1_7_7, v1_11_3);
+e2e_spread!(containers_get_their_own_tokens_with_nomad_acls, v1_11_3, v1_7_7);
 fn containers_get_their_own_tokens_with_nomad_acls(setup: Setup) {
     containers_get_their_own_tokens(setup.file("nomad-acls", ""));
 }
@@ -160,7 +160,7 @@ fn serves_every_driver_with_the_right_owner(cluster: &Cluster) {
     }
 }
 
-e2e!(nobody_waits_in_silence, v1_7_7, v1_11_3);
+e2e_spread!(nobody_waits_in_silence, v1_11_3, v1_7_7);
 fn nobody_waits_in_silence(setup: Setup) {
     let cluster = setup.start_with_docker();
     let with = |job, companion: Task, task: Task| cluster.run(job, &[companion, task]);

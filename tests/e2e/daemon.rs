@@ -97,7 +97,7 @@ fn a_script_runs_once_across_an_agent_restart_and_an_upgrade(setup: Setup) {
     assert_eq!(log(), "begin end begin end ");
 }
 
-e2e!(a_dead_agent_leaves_nothing_in_the_next_ones_way, v1_7_7, v1_11_3);
+e2e_spread!(a_dead_agent_leaves_nothing_in_the_next_ones_way, v1_11_3, v1_7_7);
 fn a_dead_agent_leaves_nothing_in_the_next_ones_way(setup: Setup) {
     let cluster = setup.start();
     cluster.stop("nomad", "KILL");

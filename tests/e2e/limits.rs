@@ -1,7 +1,6 @@
-//! Limits, statistics and clean-up, on this machine's cgroups and on version 2 in a virtual machine.
+//! Limits, statistics and clean-up, on this machine's cgroups.
 
 use std::fs;
-use std::process::Command;
 
 use crate::support::*;
 
@@ -108,22 +107,4 @@ fn limits_hold(setup: Setup) {
     cluster.stop_job("limits");
     until_eq(|| shell("find /sys/fs/cgroup -type d -name '*.t*' 2>/dev/null || true"), String::new());
     println!("the limits hold on cgroup {version}");
-}
-
-/// Boots a kernel whose only work is the test above.
-#[test]
-fn limits_hold_on_cgroup_v2() {
-    let scratch = tempfile::tempdir().unwrap();
-    let nomad = peer(&["nomad"]);
-    let keeper = std::env::var("KEEPER_TEST_BIN").unwrap_or(KEEPER.into());
-    let tests = std::env::current_exe().unwrap();
-    let test = format!(
-        "{INSIDE}=1 KEEPER_BIN={keeper} NOMAD_BIN={nomad} CONSUL_BIN=/none/consul {} limits::limits_hold::default --exact --nocapture",
-        tests.display()
-    );
-    let mut boot = Command::new(project("scripts/virtual-machine"));
-    boot.arg(scratch.path()).arg(test).args([&keeper, &nomad, &project("scripts/cluster")]).arg(tests);
-    let console = run(boot.args(["bash", "curl", "ip", "jq", "realpath", "ss"]));
-    assert_says(&console, "the limits hold on cgroup v2");
-    assert_says(&console, "1 passed");
 }

@@ -43,7 +43,7 @@ fn the_driver_rotates_logs_as_nomad_does(setup: Setup) {
     );
 }
 
-e2e!(changing_who_collects_loses_no_output, v1_7_7, v1_11_3);
+e2e_spread!(changing_who_collects_loses_no_output, v1_7_7, v1_11_3);
 fn changing_who_collects_loses_no_output(setup: Setup) {
     let cluster = setup.start();
     let script = "n=$(cat local/n 2>/dev/null || echo 0); trap 'echo $n > local/n; exit' INT; \

@@ -33,3 +33,4 @@ mod task_root;
 mod tokens;
 mod upgrades;
 mod watches;
+mod with_cgroup_v2;

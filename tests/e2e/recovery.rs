@@ -61,7 +61,7 @@ fn tasks_outlive_upgrades_and_crashes(setup: Setup) {
     assert_eq!((victim.notices("t"), cluster.consul.our_tokens().len()), (6, 27));
 }
 
-e2e!(a_bad_binary_or_bad_state_costs_no_other_task, v1_7_7, v1_11_3);
+e2e_spread!(a_bad_binary_or_bad_state_costs_no_other_task, v1_11_3, v1_7_7);
 fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
     let cluster = setup.start();
     let [sound, damaged] = ["sound", "damaged"].map(|job| cluster.run(job, &[Task::signalled("t")]));
@@ -93,7 +93,7 @@ fn a_bad_binary_or_bad_state_costs_no_other_task(setup: Setup) {
     assert_eq!([&record, &too_new].map(|file| fs::metadata(file).unwrap().len()), [12, 24]);
 }
 
-e2e!(an_exit_and_a_notice_survive_the_daemon, v1_7_7, v1_11_3);
+e2e_spread!(an_exit_and_a_notice_survive_the_daemon, v1_7_7, v1_11_3);
 fn an_exit_and_a_notice_survive_the_daemon(setup: Setup) {
     let cluster = setup.start();
     let told = cluster.run("told", &[Task::listener("t").on_hup("splay = \"6s\"").jwt_ttl("1h")]);
@@ -133,7 +133,7 @@ fn an_exit_and_a_notice_survive_the_daemon(setup: Setup) {
     cluster.await_clean();
 }
 
-e2e!(no_process_escapes_and_no_bystander_is_hit, v1_7_7, v1_11_3);
+e2e_spread!(no_process_escapes_and_no_bystander_is_hit, v1_11_3, v1_7_7);
 fn no_process_escapes_and_no_bystander_is_hit(setup: Setup) {
     let cluster = setup.start();
     let daemons = || processes(|line| line == "sleep 4242");

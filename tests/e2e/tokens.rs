@@ -106,7 +106,7 @@ fn renewals_pass_in_silence_and_a_new_token_gives_one_notice(setup: Setup) {
     assert_eq!(noisy.count_events("t", "has a change_mode, remove it"), 1);
 }
 
-e2e!(a_mistake_fails_its_task_with_the_fix, v1_7_7, v1_9_7, v1_11_3);
+e2e_spread!(a_mistake_fails_its_task_with_the_fix, v1_11_3, v1_7_7, v1_9_7);
 fn a_mistake_fails_its_task_with_the_fix(setup: Setup) {
     let cluster = setup.start();
     let bystander = cluster.run("bystander", &[Task::signalled("t")]);

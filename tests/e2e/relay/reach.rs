@@ -97,8 +97,8 @@ fn only_the_agents_description_of_itself_has_a_timeout(setup: Setup) {
         println!("agent/self gave {} after {:?}", answer.status, began.elapsed());
         assert!(answer.status >= 500 && began.elapsed() >= Duration::from_secs(5), "{answer:?}");
 
-        // Without that timeout, the agent's start would hang.
-        cluster.restart_agent("INT");
+        // Without that timeout, the agent's start would hang. So may its orderly stop, with or without the relay.
+        cluster.restart_agent("KILL");
         assert!(!patient.is_finished());
         kill("CONT", cluster.pid("consul"));
         assert_eq!(patient.join().unwrap().status, 200);

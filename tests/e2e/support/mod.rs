@@ -10,6 +10,7 @@ mod terminal;
 use std::fmt::Debug;
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 pub use alloc::Alloc;
@@ -42,11 +43,34 @@ macro_rules! e2e {
     };
 }
 
+/// Like `e2e!`, but the suite runs only the first version, and `scripts/test --full` the others too.
+macro_rules! e2e_spread {
+    ($name:ident, $usual:ident $(, $other:ident)+) => {
+        mod $name {
+            #[test]
+            fn $usual() {
+                crate::support::isolated(stringify!($usual), super::$name);
+            }
+            $(
+                #[test]
+                #[ignore = "scripts/test --full runs it"]
+                fn $other() {
+                    crate::support::isolated(stringify!($other), super::$name);
+                }
+            )+
+        }
+    };
+}
+
+/// Held for reading by each test with a cluster, and for writing by one that needs all cores.
+pub static CORES: RwLock<()> = RwLock::new(());
+
 /// Runs the calling test again, under `scripts/isolate`.
 pub fn isolated(version: &str, test: impl FnOnce(Setup)) {
     if std::env::var_os(INSIDE).is_some() {
         return test(Setup::new());
     }
+    let _share = CORES.read();
     let version = version.strip_prefix('v').unwrap_or_default().replace('_', ".");
     let name = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(project("scripts/isolate"));
