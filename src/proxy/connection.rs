@@ -60,6 +60,9 @@ async fn respond(
 ) -> Response {
     let (head, body) = request.into_parts();
     let mut request = Request::streamed(head, body.boxed_unsync());
+    if request.is_blocking_query() {
+        request.release_read_buffer();
+    }
     let outcome = if background.is_stopped() { Err(Stopped) } else { handler.handle(&mut request).await };
     let mut response = match outcome {
         Ok(response) => response,

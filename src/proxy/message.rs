@@ -83,6 +83,22 @@ impl Request {
         }
     }
 
+    pub fn is_blocking_query(&self) -> bool {
+        self.query("index").is_some()
+    }
+
+    /// The URI and the header values are slices of the 8 KiB buffer that they were read into, and keep all of it.
+    pub fn release_read_buffer(&mut self) {
+        if let Ok(uri) = self.head.uri.to_string().parse() {
+            self.head.uri = uri;
+        }
+        for value in self.head.headers.values_mut() {
+            if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+                *value = copy;
+            }
+        }
+    }
+
     /// A request of its own, with the body if that is buffered.
     pub fn detach(&mut self) -> Self {
         let body = match &mut self.body {

@@ -122,7 +122,7 @@ impl Handler for Connection<'_> {
             Box::pin(registrations.handle(operation, request)).await
         } else if route == Route::ReadToken {
             Box::pin(forwarder.read_token_as(credential, request, &caller.key, None)).await
-        } else if request.query("index").is_some() {
+        } else if request.is_blocking_query() {
             self.send_blocking_query(caller, slot, request).await
         } else {
             Ok(hold_during_body(forwarder.send_as(credential, request).await?.response, slot))
