@@ -1,11 +1,13 @@
 //! Forwarding with the live token. If Consul says that the token is gone, and that is so, the request is
 //! repeated with the next one, and its caller never sees the refusal.
 
+use std::io::{Read, read_to_string};
 use std::sync::Arc;
 use std::time::Duration;
 
+use flate2::bufread::GzDecoder;
 use hyper::StatusCode;
-use hyper::header::ACCEPT_ENCODING;
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use tokio::time::{sleep, timeout};
 
 use super::message::{Request, Response, TokenChange, peek, replace_body, text, token_not_found};
@@ -142,7 +144,13 @@ pub async fn refusal_of(response: &mut Response) -> Option<Refusal> {
         return None;
     }
     let body = peek(response, LARGEST_REFUSAL).await?;
-    Some(Refusal { status, text: String::from_utf8_lossy(&body).into_owned() })
+    // Go's clients ask for gzip, and Consul then compresses even the shortest reply.
+    let text = if response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
+        read_to_string(GzDecoder::new(&body[..]).take(LARGEST_REFUSAL as u64)).ok()?
+    } else {
+        String::from_utf8_lossy(&body).into_owned()
+    };
+    Some(Refusal { status, text })
 }
 
 async fn says_token_not_found(response: &mut Response) -> bool {

@@ -67,6 +67,24 @@ fn a_request_waits_for_the_token_that_replaces_a_dead_one(setup: Setup) {
     assert_eq!(cluster.consul.get("kv/t/written?raw"), 42);
 }
 
+e2e!(a_compressed_refusal_is_repeated_like_a_plain_one);
+fn a_compressed_refusal_is_repeated_like_a_plain_one(setup: Setup) {
+    let cluster = setup.start();
+    let alloc = run_idle(&cluster, "t", SOCKET);
+    let endpoint = Endpoint::of(&alloc, "t");
+
+    // Consul looks at this query's token again when it wakes. Go's clients all ask for gzip.
+    let index = || endpoint.caller().get("health/service/late").index().to_owned();
+    let target = format!("/v1/health/service/late?wait=10m&index={}", index());
+    let parked = ["", "Accept-Encoding: gzip\r\n"].map(|headers| endpoint.send("GET", &target, headers));
+    // When this has been answered, the queries before it are on their way too.
+    index();
+    revoke(&alloc, "t");
+    cluster.consul.must("PUT", "agent/service/register", json!({"Name": "late"}));
+
+    assert_eq!(parked.map(|stream| read_reply(stream).0), [200, 200]);
+}
+
 e2e!(a_service_that_the_task_registers_follows_its_token);
 fn a_service_that_the_task_registers_follows_its_token(setup: Setup) {
     let cluster = setup.start();
