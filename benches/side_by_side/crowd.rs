@@ -144,6 +144,8 @@ pub fn two_thousand(cluster: &Cluster) {
         Task::program(&format!("t{number}"), "/bin/sleep", &["9999"])
             .jwt_ttl("24h")
             .with("logs { disabled = true }")
+            // With the usual 64 MB, the node has room for 1,562.
+            .with("resources {\ncpu = 10\nmemory = 32\n}")
     };
     for _ in 0..4 {
         launch_group(cluster, 50, 300, &Vec::from_iter((0..10).map(task)));
