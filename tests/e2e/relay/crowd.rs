@@ -37,10 +37,12 @@ fn reboot(cluster: &Cluster) {
 e2e_spread!(no_allocation_fails_and_nothing_is_left, v1_7_7, v1_9_7, v1_11_3);
 fn no_allocation_fails_and_nothing_is_left(setup: Setup) {
     let (waves, size) = (scaled(2, 9), scaled(4, 20));
-    // Each template holds a connection, as it does without the relay.
     let cluster = setup
         .relay("")
         .file("nomad.d/trace.hcl", "")
+        // Otherwise Nomad starts a process for each file that it renders, and a round takes minutes.
+        .file("nomad.d/templates.hcl", "client {\ntemplate { disable_file_sandbox = true }\n}")
+        // Each template holds a connection, as it does without the relay.
         .file("consul.d/limits.hcl", "limits { http_max_conns_per_client = 2000 }")
         .start_relayed();
     // A small machine takes minutes to start 200 containers at once.
