@@ -1,4 +1,4 @@
-//! Nomad's and go-plugin's messages and services, generated from `proto/`.
+//! Nomad's, go-plugin's and our own messages and services, generated from `proto/`.
 #![allow(clippy::all, reason = "generated")]
 
 include!(concat!(env!("OUT_DIR"), "/wire.rs"));

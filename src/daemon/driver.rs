@@ -22,21 +22,25 @@ use crate::wire::driver::driver_capabilities::{FsIsolation, MountConfigs};
 use crate::wire::driver::driver_server::{Driver, DriverServer};
 use crate::wire::driver::network_isolation_spec::NetworkIsolationMode;
 use crate::wire::driver::*;
+use crate::wire::keeper::multiplex_server::MultiplexServer;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
-struct Service(Arc<Daemon>);
+#[derive(Clone)]
+pub struct Service(pub Arc<Daemon>);
 
 /// Ends when the daemon has stopped and the last call is answered.
 pub async fn serve(daemon: Arc<Daemon>) {
     let connections = stream::repeat(daemon.sockets.clone())
         .then(async |sockets| std::io::Result::Ok(sockets.accept_stream(DRIVER_SOCKET).await));
-    let service = DriverServer::new(Service(daemon.clone())).max_decoding_message_size(usize::MAX);
-    // Each task holds streams open for its whole life.
-    let server = tonic::transport::Server::builder().max_concurrent_streams(None);
+    let server = tonic::transport::Server::builder()
+        // A start or a stop can take long, and every task may be in one.
+        .max_concurrent_streams(None)
+        .add_service(DriverServer::new(Service(daemon.clone())).max_decoding_message_size(usize::MAX))
+        .add_service(MultiplexServer::new(Service(daemon.clone())));
     if let Err(error) =
-        server.serve_with_incoming_shutdown(service, connections, daemon.host.background.stopped()).await
+        server.serve_with_incoming_shutdown(connections, daemon.host.background.stopped()).await
     {
         error!("the driver service has failed: {error}");
     }

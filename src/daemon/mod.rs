@@ -7,6 +7,7 @@ mod driver;
 mod exec;
 mod fingerprint;
 mod lifecycle;
+mod multiplex;
 mod parts;
 pub(crate) mod protocol;
 mod rotate;

@@ -19,23 +19,27 @@ use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::session::{DaemonState, Sessions};
+use super::multiplex::Multiplexer;
+use super::session::{DaemonState, RETRY_INTERVAL, Sessions};
 use crate::daemon::start_status;
 use crate::task::StartError;
 use crate::wire::driver::FingerprintResponse;
 use crate::wire::driver::driver_server::SERVICE_NAME;
 use crate::wire::driver::fingerprint_response::HealthState;
+use crate::wire::keeper::call::Method;
 
 /// How long a call waits for a daemon. Above the time that it takes to replace one that hangs.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(120);
-const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const LARGEST_MESSAGE: usize = 64 << 20;
 
 type Replies = BoxStream<'static, Result<Bytes, Status>>;
 type Client = tonic::client::Grpc<Channel>;
 
 #[derive(Clone)]
-pub struct Forwarder(pub Arc<Sessions>);
+pub struct Forwarder {
+    pub sessions: Arc<Sessions>,
+    pub multiplexer: Arc<Multiplexer>,
+}
 
 impl tonic::server::NamedService for Forwarder {
     const NAME: &'static str = SERVICE_NAME;
@@ -52,10 +56,12 @@ impl tower::Service<hyper::Request<Body>> for Forwarder {
 
     fn call(&mut self, request: hyper::Request<Body>) -> Self::Future {
         let path = request.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
-        let mut daemon = self.0.state.subscribe();
+        let mut daemon = self.sessions.state.subscribe();
         daemon.mark_changed();
+        let multiplexer = self.multiplexer.clone();
         let handler = tower::service_fn(move |request: Request<Streaming<Bytes>>| {
-            Call { path: path.clone(), daemon: daemon.clone() }.forward(request.into_inner())
+            Call { path: path.clone(), daemon: daemon.clone() }
+                .forward(request.into_inner(), multiplexer.clone())
         });
         Box::pin(async move {
             let mut server = tonic::server::Grpc::new(RawCodec).max_decoding_message_size(LARGEST_MESSAGE);
@@ -70,11 +76,19 @@ struct Call {
 }
 
 impl Call {
-    fn is(&self, method: &str) -> bool {
-        self.path.path().rsplit('/').next() == Some(method)
+    fn method(&self) -> &str {
+        self.path.path().rsplit('/').next().unwrap_or_default()
     }
 
-    async fn forward(self, mut requests: Streaming<Bytes>) -> Result<Response<Replies>, Status> {
+    fn is(&self, method: &str) -> bool {
+        self.method() == method
+    }
+
+    async fn forward(
+        self,
+        mut requests: Streaming<Bytes>,
+        multiplexer: Arc<Multiplexer>,
+    ) -> Result<Response<Replies>, Status> {
         // Nomad ends a plugin whose Init fails, which would hide why there is no daemon.
         if self.is("Init") || self.is("Shutdown") {
             return Err(Status::unimplemented(""));
@@ -84,11 +98,13 @@ impl Call {
         }
         let request = requests.message().await?.unwrap_or_default();
         drop(requests);
-        if self.is("Fingerprint") || self.is("TaskEvents") || self.is("TaskStats") {
-            return Ok(Response::new(self.endless_stream(request)));
-        }
-        let reply = self.unary(request).await?;
-        Ok(Response::new(stream::iter([Ok(reply)]).boxed()))
+        let replies = match self.method() {
+            "WaitTask" => multiplexer.open(Method::WaitTask(request.to_vec())).take(1).boxed(),
+            "TaskStats" => multiplexer.open(Method::TaskStats(request.to_vec())).boxed(),
+            "Fingerprint" | "TaskEvents" => self.endless_stream(request),
+            _ => stream::iter([Ok(self.unary(request).await?)]).boxed(),
+        };
+        Ok(Response::new(replies))
     }
 
     async fn unary(mut self, request: Bytes) -> Result<Bytes, Status> {
@@ -105,8 +121,8 @@ impl Call {
                 Err(status) if is_daemons_answer(&status) => return Err(without_metadata(&status)),
                 Err(status) => {
                     let give_up_at = *deadline.get_or_insert(Instant::now() + HOLD_TIMEOUT);
-                    // A stop may take long enough to meet many daemons, and a wait does by its nature.
-                    if self.is("WaitTask") || self.is("StopTask") {
+                    // A stop may take long enough to meet many daemons.
+                    if self.is("StopTask") {
                         deadline = None;
                     } else if Instant::now() > give_up_at {
                         return Err(self.failure(format!("no daemon answers: {}", status.message())));
@@ -182,7 +198,7 @@ impl Call {
         Ok(replies.into_inner().map(move |reply| reply.map_err(cut)).boxed())
     }
 
-    /// Waits for a daemon. Nomad takes any failure of WaitTask for the task's end, so that call never gives up.
+    /// Waits for a daemon.
     async fn client(&mut self, give_up_at: Instant) -> Result<Client, Status> {
         loop {
             let state = self.daemon.borrow_and_update().clone();
@@ -192,9 +208,7 @@ impl Call {
                 DaemonState::Failed { reason, was_attached: true } => reason,
                 DaemonState::Changing => "keeper's daemon does not start".into(),
             };
-            if self.is("WaitTask") {
-                let _ = self.daemon.changed().await;
-            } else if timeout_at(give_up_at, self.daemon.changed()).await.is_err() {
+            if timeout_at(give_up_at, self.daemon.changed()).await.is_err() {
                 return Err(self.failure(reason));
             }
         }

@@ -7,6 +7,7 @@
 mod base;
 mod forward;
 mod launcher;
+mod multiplex;
 mod serve;
 mod session;
 

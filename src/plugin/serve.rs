@@ -14,6 +14,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 
 use super::base::Base;
 use super::forward::Forwarder;
+use super::multiplex::Multiplexer;
 use super::session::Sessions;
 use crate::DRIVER;
 use crate::wire::base::base_plugin_server::BasePluginServer;
@@ -47,6 +48,8 @@ pub async fn run(version: &'static str) -> Result<()> {
     umask(usual);
 
     let sessions = Arc::new(Sessions::new(log));
+    let multiplexer = Arc::new(Multiplexer::default());
+    tokio::spawn(multiplexer.clone().run(sessions.state.subscribe()));
     let base = Arc::new(Base::new(version, socket.clone(), sessions.clone()));
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status("plugin", tonic_health::ServingStatus::Serving).await;
@@ -58,7 +61,7 @@ pub async fn run(version: &'static str) -> Result<()> {
         .add_service(health)
         .add_service(GrpcControllerServer::from_arc(base.clone()))
         .add_service(BasePluginServer::from_arc(base.clone()))
-        .add_service(Forwarder(sessions));
+        .add_service(Forwarder { sessions, multiplexer });
     tokio::select! {
         served = server.serve_with_incoming(UnixListenerStream::new(listener)) => Ok(served?),
         // The next agent then launches a plugin of its own, with its own options.

@@ -20,6 +20,8 @@ use crate::daemon::protocol::{Channel, HEARTBEAT_INTERVAL, ToDaemon, ToPlugin};
 use crate::log::Queue;
 use crate::state::{self, DAEMON_SOCKET, DRIVER_SOCKET, Lock, Records};
 
+/// Before the same daemon is asked again, if only the connection to it broke.
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A daemon that is silent for this many heartbeats is hung. They are counted one by one, so that a pause of
 /// the whole machine counts as one. The agent's start waits for the first answer, so that gets fewer.

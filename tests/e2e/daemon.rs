@@ -184,3 +184,25 @@ fn nothing_that_hangs_holds_up_another_task_an_upgrade_or_the_agent(setup: Setup
     kill("CONT", frozen.supervisor("t"));
     until_eq(|| (frozen.notices("t"), frozen.status("t")["state"].clone()), (1, json!("ok")));
 }
+
+e2e!(statistics_go_on_with_the_next_daemon_and_end_with_their_task);
+fn statistics_go_on_with_the_next_daemon_and_end_with_their_task(setup: Setup) {
+    let cluster = setup.file("nomad.d/stats.hcl", "telemetry { publish_allocation_metrics = true }").start();
+    let alloc = cluster.run("measured", &[Task::listener("t").jwt_ttl("1h")]);
+    let sampled_at = || {
+        let stats = cluster.try_nomad("GET", &format!("client/allocation/{}/stats", alloc.id), Json::Null);
+        stats.unwrap_or_default()["Tasks"]["t"]["Timestamp"].as_i64().unwrap_or(0)
+    };
+    until(|| sampled_at() > 0);
+
+    cluster.kill_daemon();
+    let killed_at = jiff::Timestamp::now().as_nanosecond() as i64;
+    until(|| sampled_at() > killed_at);
+
+    // An open call keeps the task's counters open.
+    let has_counters =
+        || shell(&format!("ls -l /proc/{}/fd || true", cluster.daemon_pid())).contains("memory.stat");
+    assert!(has_counters());
+    cluster.stop_job("measured");
+    until(|| !has_counters());
+}
