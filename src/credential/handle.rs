@@ -1,10 +1,11 @@
 //! What a credential's loops and its consumers share, and how they wait for each other.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
 use super::machine::Machine;
 use super::problems::{Area, Problems};
@@ -60,10 +61,13 @@ pub struct Credential {
     pub clock: Clock,
     machine: Mutex<Machine>,
     problems: Mutex<Problems>,
-    /// Counts the changes to the credential and to its consumers. Every wait looks again when it moves.
-    version: watch::Sender<u64>,
+    /// Counts the changes to the credential and to its consumers.
+    version: AtomicU64,
+    /// Every wait looks again at this. A token has a dozen waits, and one on a `watch` channel is twice the size.
+    on_change: Notify,
     /// The latest version that the saver has tried to store.
-    pub(super) save_attempted: watch::Sender<u64>,
+    attempted_version: AtomicU64,
+    on_save_attempt: Notify,
     pub(super) consul_is_back: Notify,
     reports_problems: AtomicBool,
     listener: Box<dyn Fn(TokenEvent) + Send + Sync>,
@@ -80,8 +84,10 @@ impl Credential {
             clock,
             machine: Mutex::new(Machine::new(state, seed)),
             problems: Mutex::default(),
-            version: watch::Sender::new(1),
-            save_attempted: watch::Sender::new(0),
+            version: AtomicU64::new(1),
+            on_change: Notify::new(),
+            attempted_version: AtomicU64::new(0),
+            on_save_attempt: Notify::new(),
             consul_is_back: Notify::new(),
             reports_problems: AtomicBool::new(false),
             listener: Box::new(listener),
@@ -119,34 +125,39 @@ impl Credential {
 
     /// A consumer calls this when it has changed its own state.
     pub fn changed(&self) {
-        self.version.send_modify(|version| *version += 1);
+        self.version.fetch_add(1, Relaxed);
+        self.on_change.notify_waiters();
     }
 
-    pub(super) fn changes(&self) -> watch::Receiver<u64> {
-        self.version.subscribe()
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
+    /// Ends at the first change after this call, even one that comes before the future is awaited.
+    pub(super) fn next_change(&self) -> Notified<'_> {
+        self.on_change.notified()
     }
 
     /// Waits until `find` finds something. It is called again after each change.
-    pub async fn until_some<T>(&self, mut find: impl FnMut() -> Option<T>) -> T {
-        let mut changes = self.changes();
-        loop {
-            if let Some(found) = find() {
-                return found;
-            }
-            changes.changed().await.expect("we hold the sender");
-        }
+    pub fn until_some<T>(&self, find: impl FnMut() -> Option<T>) -> impl Future<Output = T> {
+        look_at_each(&self.on_change, find)
     }
 
-    pub async fn until(&self, mut holds: impl FnMut() -> bool) {
-        self.until_some(|| holds().then_some(())).await
+    pub fn until(&self, mut holds: impl FnMut() -> bool) -> impl Future<Output = ()> {
+        self.until_some(move || holds().then_some(()))
     }
 
     /// Waits until the present state is on disk, or the attempt has failed. The saver reports a failure
     /// and tries again, and the caller goes on: a full disk must not let a token lapse.
     pub async fn save(&self) {
-        let wanted = *self.version.borrow();
-        let mut attempted = self.save_attempted.subscribe();
-        let _ = tokio::time::timeout(SAVE_TIMEOUT, attempted.wait_for(|version| *version >= wanted)).await;
+        let wanted = self.version();
+        let is_attempted = || (self.attempted_version.load(Relaxed) >= wanted).then_some(());
+        let _ = tokio::time::timeout(SAVE_TIMEOUT, look_at_each(&self.on_save_attempt, is_attempted)).await;
+    }
+
+    pub(super) fn save_attempted(&self, version: u64) {
+        self.attempted_version.store(version, Relaxed);
+        self.on_save_attempt.notify_waiters();
     }
 
     /// Counts a consumer's failure, and returns the number of failures in a row.
@@ -261,5 +272,17 @@ impl Credential {
 
     pub fn emit(&self, event: TokenEvent) {
         (self.listener)(event);
+    }
+}
+
+/// Calls `find` now and after each notification, until it finds something.
+async fn look_at_each<T>(notification: &Notify, mut find: impl FnMut() -> Option<T>) -> T {
+    loop {
+        // Made first, so that a notification just after the look is not missed.
+        let notified = notification.notified();
+        if let Some(found) = find() {
+            return found;
+        }
+        notified.await;
     }
 }

@@ -26,16 +26,20 @@ pub async fn manage(credential: &Credential, issuer: &impl Issuer) {
 
 /// Waits for the machine's next action to be due.
 async fn when_due<A>(credential: &Credential, next: fn(&Machine) -> Due<A>) -> A {
-    let mut changes = credential.changes();
     loop {
-        match credential.machine(next) {
+        let change = credential.next_change();
+        let due = match credential.machine(next) {
             Some((due, action)) if due <= credential.clock.now() => return action,
-            Some((due, _)) => tokio::select! {
-                biased;
-                _ = changes.changed() => {}
-                () = credential.clock.sleep_until(due) => {}
-            },
-            None => _ = changes.changed().await,
+            Some((due, _)) => due,
+            None => {
+                change.await;
+                continue;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = change => {}
+            () = credential.clock.sleep_until(due) => {}
         }
     }
 }

@@ -25,17 +25,16 @@ pub trait Store {
 
 /// Saves after each change. Changes that come during a write go into one further write.
 pub async fn keep_saved(credential: &Credential, store: &impl Store) -> Infallible {
-    let mut changes = credential.changes();
     let mut retry = Backoff::default();
     loop {
-        let version = *changes.borrow_and_update();
+        let (change, version) = (credential.next_change(), credential.version());
         let saved = Box::pin(store.save()).await;
-        credential.save_attempted.send_replace(version);
+        credential.save_attempted(version);
         match saved {
             Ok(()) => {
                 retry = Backoff::default();
                 credential.clear(Area::Store);
-                let _ = changes.changed().await;
+                change.await;
             }
             Err(error) => {
                 let failures = credential.back_off(&mut retry, LONGEST_BACKOFF);
@@ -43,7 +42,7 @@ pub async fn keep_saved(credential: &Credential, store: &impl Store) -> Infallib
                 credential.raise(Area::Store, Cause::Node.because(message), failures);
                 tokio::select! {
                     biased;
-                    _ = changes.changed() => {}
+                    () = change => {}
                     () = credential.clock.sleep_until(retry.due) => {}
                 }
             }

@@ -259,9 +259,13 @@ impl Services {
 
     /// Ends when it has been closed and no service is left.
     pub async fn run(&self, credential: &Credential, catalog: &impl Catalog) {
-        if !credential.is_attached(Consumer::Services) {
-            return;
+        if credential.is_attached(Consumer::Services) {
+            // Boxed, so that a token with no services holds no room for this.
+            Box::pin(self.keep_in_catalog(credential, catalog)).await;
         }
+    }
+
+    async fn keep_in_catalog(&self, credential: &Credential, catalog: &impl Catalog) {
         let mut acknowledged = None;
         loop {
             credential.until_some(|| self.token_or_end(credential)).await;

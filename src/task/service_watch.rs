@@ -12,9 +12,6 @@ use crate::state::{Owner, ServiceEntry, ServicePhase, Token};
 const INTERVAL: Duration = Duration::from_secs(5);
 
 pub async fn watch_services(host: &Host, owner: &Owner, delivery: &Delivery) -> Infallible {
-    if !delivery.services.has_any_from_job() {
-        return std::future::pending().await;
-    }
     let mut reported = BTreeSet::new();
     loop {
         let own_turn = async {

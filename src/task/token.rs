@@ -3,11 +3,13 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::warn;
@@ -210,6 +212,7 @@ impl TaskToken {
     }
 
     async fn run(self: Arc<Self>) {
+        let is_served = self.companion().is_some();
         let deliver = async {
             tokio::join!(endpoint::close_when_ended(&self.host, &self.spec, &self.delivery), self.deliver())
         };
@@ -217,7 +220,7 @@ impl TaskToken {
             biased;
             _ = deliver => {}
             never = keep_saved(self.credential(), &*self) => match never {},
-            never = self.close_after_grace() => match never {},
+            Some(never) = only_if(is_served, self.close_after_grace()) => match never {},
         }
         self.file.remove().await;
         if self.spec.files.has_extra {
@@ -245,14 +248,17 @@ impl TaskToken {
             jwt: self.jwt_source(),
         };
         let notifier = TaskNotifier { host, spec, delivery: &self.delivery, process: &self.process };
-        let gate = run_gate(credential, &self.delivery.files, Gate(&spec.dir));
+        let (has_services, is_served) =
+            (self.delivery.services.has_any_from_job(), self.companion().is_some());
+        let services = only_if(has_services, watch_services(host, &spec.owner, &self.delivery));
+        let gate = only_if(is_served, run_gate(credential, &self.delivery.files, Gate(&spec.dir)));
         tokio::select! {
             // The watch is in place before the first write, so no overwrite falls between them.
             biased;
             never = self.undo_overwrites() => match never {},
             () = self.delivery.run(&issuer, self, &notifier, &*host.consul) => {}
-            never = watch_services(host, &spec.owner, &self.delivery) => match never {},
-            never = gate, if self.companion().is_some() => match never {},
+            Some(never) = services => match never {},
+            Some(never) = gate => match never {},
         }
     }
 
@@ -353,6 +359,11 @@ impl TaskToken {
             Err(fault) => spare.lock().clone().ok_or(fault),
         })
     }
+}
+
+/// Work that few tokens need. It is boxed so that the others hold no room for it, and for them it yields `None`.
+fn only_if<F: Future>(is_needed: bool, work: F) -> OptionFuture<Pin<Box<F>>> {
+    is_needed.then(|| Box::pin(work)).into()
 }
 
 pub fn not_started(task: &str) -> String {
