@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use futures_util::TryStreamExt;
+use futures_util::future::BoxFuture;
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,8 +18,8 @@ use crate::wire::keeper::multiplex_server::Multiplex;
 use crate::wire::keeper::reply::Outcome;
 use crate::wire::keeper::{Call, Reply};
 
-/// With this many waiting for the plugin, calls hold back their next reply.
-const QUEUED_REPLIES: usize = 1024;
+/// Room for a sample of every task, as they are all taken at one moment. Only a plugin that hangs fills it.
+const QUEUED_REPLIES: usize = 16_384;
 
 type Replies = mpsc::Sender<Result<Reply, Status>>;
 
@@ -54,37 +55,43 @@ struct OpenCall {
 
 impl OpenCall {
     async fn serve(self, method: Method) {
-        let outcome = match method {
+        let answered = match method {
             Method::WaitTask(request) => self.wait_task(request).await,
             Method::TaskStats(request) => self.task_stats(request).await,
         };
+        let Err(status) = answered else { return };
         // UNAVAILABLE means that this daemon stops. The stream then ends, and the next daemon gets the call.
-        if let Err(status) = outcome
-            && status.code() != Code::Unavailable
-        {
+        if status.code() != Code::Unavailable {
             let (code, message) = (status.code().into(), status.message().to_owned());
-            self.send(Outcome::Error(google::rpc::Status { code, message, details: Vec::new() })).await;
+            self.send_last(Outcome::Error(google::rpc::Status { code, message, details: Vec::new() })).await;
         }
     }
 
     async fn wait_task(&self, request: Vec<u8>) -> Result<(), Status> {
         let exit = self.driver.wait_task(decode(request)?).await?.into_inner().encode_to_vec();
-        self.send(Outcome::Message(exit)).await;
+        self.send_last(Outcome::Message(exit)).await;
         Ok(())
     }
 
     async fn task_stats(&self, request: Vec<u8>) -> Result<(), Status> {
-        let samples = self.driver.task_stats(decode(request)?).await?.into_inner();
-        let mut samples = samples.map_ok(|sample| sample.encode_to_vec());
+        let mut samples = self.driver.task_stats(decode(request)?).await?.into_inner();
         while let Some(sample) = samples.try_next().await? {
-            self.send(Outcome::Message(sample)).await;
+            // A sample that finds no room is dropped, as it would be out of date when it arrived.
+            let _ = self.replies.try_send(Ok(self.reply(Outcome::Message(sample.encode_to_vec()))));
         }
         Ok(())
     }
 
-    async fn send(&self, outcome: Outcome) {
-        // It fails if the plugin has gone, and then this call is about to end.
-        let _ = self.replies.send(Ok(Reply { id: self.id, outcome: Some(outcome) })).await;
+    /// Waits for room. The wait is boxed, or it would add to the size of every open call.
+    fn send_last(&self, outcome: Outcome) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            // It fails if the plugin has gone, and then nobody waits for the reply.
+            let _ = self.replies.send(Ok(self.reply(outcome))).await;
+        })
+    }
+
+    fn reply(&self, outcome: Outcome) -> Reply {
+        Reply { id: self.id, outcome: Some(outcome) }
     }
 }
 
