@@ -33,7 +33,7 @@ pub struct ConsulIssuer {
     pub consul: Arc<Consul>,
     pub counters: Arc<Counters>,
     pub background: Background,
-    pub owner: Owner,
+    pub owner: Arc<Owner>,
     /// The task's choice, if it made one.
     pub auth_method: Option<String>,
     pub scope: Scope,

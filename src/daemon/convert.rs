@@ -1,5 +1,6 @@
 //! Between Nomad's wire types and ours.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -63,13 +64,13 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
         id: task.id,
         group: task.task_group_name,
         dir: TaskDir { alloc_dir: task.alloc_dir.into(), task: task.name.clone() },
-        owner: Owner {
+        owner: Arc::new(Owner {
             node_id: task.node_id,
             alloc_id: task.alloc_id,
             namespace: task.namespace,
             job,
             task: task.name,
-        },
+        }),
         options: config::decode(&task.msgpack_driver_config).context("config")?,
         env: task.env.into_iter().collect(),
         user: task.user,

@@ -62,7 +62,8 @@ impl Files {
     pub async fn run(&self, credential: &Credential, writer: &impl FileWriter) -> Infallible {
         loop {
             let issued = credential.until_some(|| self.next_to_write(credential)).await;
-            self.write_until_done(credential, writer, &issued).await;
+            // Boxed, as the loop spends nearly all its life in the wait above.
+            Box::pin(self.write_until_done(credential, writer, issued)).await;
         }
     }
 
@@ -74,16 +75,11 @@ impl Files {
     }
 
     /// Also ends when the token is no longer the live one.
-    async fn write_until_done(
-        &self,
-        credential: &Credential,
-        writer: &impl FileWriter,
-        issued: &IssuedToken,
-    ) {
+    async fn write_until_done(&self, credential: &Credential, writer: &impl FileWriter, issued: IssuedToken) {
         let mut retry = Backoff::default();
         loop {
             self.0.lock().is_overwritten = false;
-            let Err(fault) = Box::pin(writer.write(&issued.token)).await else { break };
+            let Err(fault) = writer.write(&issued.token).await else { break };
             let failures = credential.back_off(&mut retry, LONGEST_BACKOFF);
             credential.raise(Area::Files, fault, failures);
             if failures >= FAILURES_BEFORE_NOTICE && self.written(credential).is_none() {
@@ -92,7 +88,7 @@ impl Files {
             }
             tokio::select! {
                 biased;
-                () = credential.until(|| credential.live_token().as_ref() != Some(issued)) => return,
+                () = credential.until(|| credential.live_token().as_ref() != Some(&issued)) => return,
                 () = credential.clock.sleep_until(retry.due) => {}
             }
         }

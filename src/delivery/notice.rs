@@ -67,55 +67,60 @@ impl Notice {
         let mut retry = Backoff::default();
         loop {
             credential.until_some(|| self.news(credential, files)).await;
-            self.wait_out_splay(credential).await;
-            // Tokens that came during the splay merge into one notice.
-            let Written { issued, is_complete } =
-                credential.until_some(|| self.news(credential, files)).await;
-            let reason = credential.state(|state| state.last_change.map(|(_, reason)| reason));
-            let id = format!("{}{}", issued.token.accessor, if is_complete { "" } else { "/incomplete" });
-
-            match Box::pin(notifier.notify(&issued.token, &id)).await {
-                Ok(Notified::Yes(notice)) => {
-                    *self.state.lock() = NoticeState {
-                        known_serial: issued.serial,
-                        was_incomplete: !is_complete,
-                        due_at: None,
-                    };
-                    if let Some(reason) = reason {
-                        credential.emit(TokenEvent::Replaced { reason, notice });
-                    }
-                    // The file that could not be written holds an earlier token, which must stay valid.
-                    if is_complete {
-                        credential.acknowledge(Consumer::Notice, issued.serial, self.logout_delay);
-                    } else {
-                        credential.changed();
-                    }
-                }
-                Ok(Notified::Spared) => {
-                    *self.state.lock() =
-                        NoticeState { known_serial: issued.serial, ..NoticeState::default() };
-                    if let Some(reason) = reason {
-                        let notice =
-                            Some("a batch is not restarted for that, and has it in its files".into());
-                        credential.emit(TokenEvent::Replaced { reason, notice });
-                    }
-                    credential.acknowledge(
-                        Consumer::Notice,
-                        issued.serial,
-                        issued.token.lifetime.unwrap_or_default(),
-                    );
-                }
-                Ok(Notified::NotRunning) => self.set_task_running(credential, false),
-                Ok(Notified::Superseded) => continue,
+            // Boxed, as the loop spends nearly all its life in the wait above.
+            match Box::pin(self.tell(credential, files, notifier)).await {
+                Ok(()) => retry = Backoff::default(),
                 Err(fault) => {
                     credential.raise(Area::Notice, fault, credential.back_off(&mut retry, LONGEST_BACKOFF));
                     credential.clock.sleep_until(retry.due).await;
-                    continue;
                 }
             }
-            retry = Backoff::default();
-            credential.clear(Area::Notice);
         }
+    }
+
+    async fn tell(
+        &self,
+        credential: &Credential,
+        files: &Files,
+        notifier: &impl Notifier,
+    ) -> Result<(), Fault> {
+        self.wait_out_splay(credential).await;
+        // Tokens that came during the splay merge into one notice.
+        let Written { issued, is_complete } = credential.until_some(|| self.news(credential, files)).await;
+        let reason = credential.state(|state| state.last_change.map(|(_, reason)| reason));
+        let id = format!("{}{}", issued.token.accessor, if is_complete { "" } else { "/incomplete" });
+
+        match notifier.notify(&issued.token, &id).await? {
+            Notified::Yes(notice) => {
+                *self.state.lock() =
+                    NoticeState { known_serial: issued.serial, was_incomplete: !is_complete, due_at: None };
+                if let Some(reason) = reason {
+                    credential.emit(TokenEvent::Replaced { reason, notice });
+                }
+                // The file that could not be written holds an earlier token, which must stay valid.
+                if is_complete {
+                    credential.acknowledge(Consumer::Notice, issued.serial, self.logout_delay);
+                } else {
+                    credential.changed();
+                }
+            }
+            Notified::Spared => {
+                *self.state.lock() = NoticeState { known_serial: issued.serial, ..NoticeState::default() };
+                if let Some(reason) = reason {
+                    let notice = Some("a batch is not restarted for that, and has it in its files".into());
+                    credential.emit(TokenEvent::Replaced { reason, notice });
+                }
+                credential.acknowledge(
+                    Consumer::Notice,
+                    issued.serial,
+                    issued.token.lifetime.unwrap_or_default(),
+                );
+            }
+            Notified::NotRunning => self.set_task_running(credential, false),
+            Notified::Superseded => return Ok(()),
+        }
+        credential.clear(Area::Notice);
+        Ok(())
     }
 
     /// What the files hold, if the running task has yet to hear of it.

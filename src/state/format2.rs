@@ -18,7 +18,7 @@ use crate::time::Moment;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskRecord {
     pub boot: String,
-    pub owner: Owner,
+    pub owner: Arc<Owner>,
     pub dir: TaskDir,
     pub kind: RunKind,
 }
@@ -48,10 +48,10 @@ pub struct TokenRecord {
 /// What the job asked for. It never changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenSpec {
-    pub owner: Owner,
+    pub owner: Arc<Owner>,
     pub dir: TaskDir,
     /// The names that the task's `identity` block may have, the preferred one first.
-    pub identity: Vec<String>,
+    pub identity: Arc<[String]>,
     pub auth_method: Option<String>,
     pub files: FilesSpec,
     pub splay: Duration,
@@ -118,7 +118,7 @@ pub struct LoginRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LoginSpec {
     /// For a service, its `task` is `service:NAME`.
-    pub owner: Owner,
+    pub owner: Arc<Owner>,
     /// The JWT's `sub`.
     pub subject: String,
     pub auth_method: String,

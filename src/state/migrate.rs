@@ -33,9 +33,9 @@ pub fn token(old: format1::TokenRecord) -> (TokenRecord, Vec<ExtraFile>) {
     };
     let format1::Files { readers, extra, connect, proxy } = spec.files;
     let spec = Arc::new(TokenSpec {
-        owner: spec.owner,
+        owner: spec.owner.into(),
         dir: spec.dir,
-        identity: spec.identity,
+        identity: spec.identity.into(),
         auth_method: spec.auth_method,
         files: FilesSpec { readers, has_extra: !extra.is_empty(), connect, proxy },
         splay: spec.policy.splay,
@@ -110,5 +110,5 @@ pub fn task(old: format1::TaskRecord) -> (TaskRecord, Vec<(TokenRecord, Vec<Extr
             RunKind::Companion { served }
         }
     };
-    (TaskRecord { boot, owner, dir, kind }, tokens)
+    (TaskRecord { boot, owner: owner.into(), dir, kind }, tokens)
 }

@@ -23,7 +23,7 @@ use super::token::TaskToken;
 use crate::config::{Role, Signal};
 use crate::credential::{Area, Kept, Registry, Store};
 use crate::sandbox::Usage;
-use crate::state::{FILES, Records, RunKind, Saved, SavedTask, TOKENS, TaskDir, TaskRecord};
+use crate::state::{FILES, Owner, Records, RunKind, Saved, SavedTask, TOKENS, TaskDir, TaskRecord};
 use crate::supervisor::{Exit, KillPolicy, Request};
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(10);
@@ -180,7 +180,7 @@ impl Node {
                 }
                 tokens.extend(token.clone());
                 let supervisor = SupervisorClient::open(&run.dir)?;
-                Task::Process(Process::follow(run, record, supervisor, token))
+                Task::Process(Process::follow(run, record.deregister_delay, supervisor, token))
             }
             RunKind::Companion { served: names } => {
                 if !has_rebooted && run.stored_exit().is_none() {
@@ -369,7 +369,7 @@ impl Node {
         let mut others = Vec::new();
         for task in self.running_tasks().iter().filter(|task| task.token().is_none()) {
             let is_companion = matches!(task, Task::Companion(_));
-            others.push(OtherTask { owner: task.run().record.owner.clone(), is_companion });
+            others.push(OtherTask { owner: Owner::clone(&task.run().record.owner), is_companion });
         }
         others.sort_by(|a, b| a.owner.cmp(&b.owner));
         others

@@ -44,7 +44,6 @@ pub struct Process {
     pub run: Arc<Run>,
     pub token: Option<Arc<TaskToken>>,
     pub supervisor: Arc<SupervisorClient>,
-    cgroup: Option<Cgroup>,
     deregister_delay: Duration,
     /// When Nomad last started or recovered the task. It writes the JWT then, though it is not new.
     attached_at: Mutex<SystemTime>,
@@ -228,17 +227,14 @@ async fn launch(
         accessor = Some(first.token.accessor);
     }
     let listen = token.as_ref().and_then(|token| Some(&token.spec.endpoint.as_ref()?.listen));
+    let deregister_delay =
+        spec.options.consul.as_ref().map(|consul| consul.deregister_delay).unwrap_or_default();
     let record = ProcessRecord {
         token_file: token.as_ref().map(|token| token.name().to_owned()),
         cgroup: plan.cgroup.clone().map(Into::into),
-        deregister_delay: spec
-            .options
-            .consul
-            .as_ref()
-            .map(|consul| consul.deregister_delay)
-            .unwrap_or_default(),
+        deregister_delay,
     };
-    let run = Run::new(host, &spec, RunKind::Process(record.clone()));
+    let run = Run::new(host, &spec, RunKind::Process(record));
     let denied = [&host.options.denied_envvars[..], &spec.options.denied_envvars].concat();
     let collects_logs = host.options.log_collection == LogCollection::Driver;
     let launch = Launch {
@@ -265,7 +261,7 @@ async fn launch(
         }
         spawned
     });
-    Ok(Process::follow(run, record, spawned.await?, token))
+    Ok(Process::follow(run, deregister_delay, spawned.await?, token))
 }
 
 /// Blocks. The record comes first, so that no process ever runs unknown to a later daemon.
@@ -298,7 +294,7 @@ impl Process {
     /// Begins to follow a process, whether we started it or an earlier daemon did.
     pub fn follow(
         run: Arc<Run>,
-        record: ProcessRecord,
+        deregister_delay: Duration,
         supervisor: SupervisorClient,
         token: Option<Arc<TaskToken>>,
     ) -> Arc<Self> {
@@ -306,8 +302,7 @@ impl Process {
             run,
             token,
             supervisor: Arc::new(supervisor),
-            cgroup: record.cgroup.map(Into::into),
-            deregister_delay: record.deregister_delay,
+            deregister_delay,
             attached_at: Mutex::new(SystemTime::now()),
             has_advised: AtomicBool::new(false),
             meter: Mutex::default(),
@@ -379,12 +374,11 @@ impl Process {
 
     /// `None` if it cannot be told.
     pub async fn usage(&self) -> Option<Usage> {
-        if let Some(cgroup) = &self.cgroup {
-            let mut meter = self.meter.lock();
-            if meter.is_none() {
-                *meter = Meter::open(cgroup).ok();
-            }
-            return meter.as_mut()?.read();
+        if let Some(meter) = self.meter.lock().as_mut() {
+            return meter.read();
+        }
+        if let Some(cgroup) = self.cgroup() {
+            return self.meter.lock().insert(Meter::open(&cgroup).ok()?).read();
         }
         match self.supervisor.ask(&Request::Usage, ANSWER_TIMEOUT).await {
             Ok(Some(Reply::Usage(usage))) => Some(usage),
@@ -443,7 +437,7 @@ impl Process {
         // Only a supervisor that was killed leaves processes behind. If it was gone before we looked, a
         // later run may have the cgroup by now.
         let was_killed = stored_exit.is_none() && told_exit.is_none() && self.run.phase() != Phase::Unknown;
-        if was_killed && let Some(cgroup) = self.cgroup.clone() {
+        if was_killed && let Some(cgroup) = self.cgroup() {
             let emptied = self.run.host.background.blocking(move || cgroup.empty()).await;
             emptied.unwrap_or_else(|error| self.run.warn(&error));
         }
@@ -461,6 +455,13 @@ impl Process {
 
     /// Blocks. Removes what Nomad does not know of.
     pub fn tidy_cgroup(&self) {
-        self.cgroup.iter().for_each(Cgroup::tidy);
+        self.cgroup().iter().for_each(Cgroup::tidy);
+    }
+
+    fn cgroup(&self) -> Option<Cgroup> {
+        match &self.run.record.kind {
+            RunKind::Process(record) => record.cgroup.clone().map(Into::into),
+            RunKind::Companion { .. } => None,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::config::TaskOptions;
 use crate::sandbox::{Dns, Limits, Volume};
@@ -12,7 +13,7 @@ use crate::task_dir::TaskDir;
 pub struct Spec {
     /// New for each start: `<allocation>/<task>/<random>`.
     pub id: String,
-    pub owner: Owner,
+    pub owner: Arc<Owner>,
     pub group: String,
     pub dir: TaskDir,
     pub options: TaskOptions,

@@ -21,7 +21,7 @@ impl Kept for TaskToken {
 
     fn status(&self) -> TokenStatus {
         let delivery = &self.delivery;
-        let mut status = delivery.credential.status(self.spec.owner.clone());
+        let mut status = delivery.credential.status(Owner::clone(&self.spec.owner));
         status.state = match status.state {
             _ if delivery.has_task_ended() => Condition::Cleanup,
             _ if delivery.is_stopping() => Condition::Stopping,

@@ -329,7 +329,7 @@ impl TaskToken {
     }
 
     async fn undo_overwrites(&self) -> Infallible {
-        let mut watch = match self.host.overwrites.watch(&self.spec.dir) {
+        let watch = match self.host.overwrites.watch(&self.spec.dir) {
             Ok(watch) => watch,
             Err(error) => {
                 if !self.delivery.has_task_ended() {

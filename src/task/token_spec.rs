@@ -33,7 +33,8 @@ pub fn for_process(
         }
     }
     let kind = TaskKind::Process { run: run_key(&task.id), change: change(options, is_proxy), variables };
-    let mut spec = spec(task, &task.dir.task, options, Readers::User { uid: user.uid, gid: user.gid }, kind);
+    let mut spec =
+        spec(task, task.owner.clone(), options, Readers::User { uid: user.uid, gid: user.gid }, kind);
     spec.splay = options.splay();
     spec.endpoint = endpoint(host, task, options)?;
     spec.outlasts_expiry = options.change_mode.is_none() && !is_proxy && is_batch(task);
@@ -50,7 +51,8 @@ pub fn for_served(host: &Host, companion: &Spec, task: &str, options: &TokenOpti
     let readers =
         Readers::OfJwt { uid: options.uid, gid: options.gid, mode: options.perms.map(|perms| perms.0) };
     let kind = TaskKind::Served { companion: companion.dir.task.clone() };
-    let mut spec = spec(companion, task, options, readers, kind);
+    let owner = Arc::new(Owner { task: task.into(), ..Owner::clone(&companion.owner) });
+    let mut spec = spec(companion, owner, options, readers, kind);
     spec.endpoint = endpoint(host, companion, options)?;
     Ok(record(host, spec, Vec::new()))
 }
@@ -101,10 +103,16 @@ fn change(options: &TokenOptions, is_proxy: bool) -> Change {
     }
 }
 
-fn spec(from: &Spec, task: &str, options: &TokenOptions, readers: Readers, kind: TaskKind) -> TokenSpec {
+fn spec(
+    from: &Spec,
+    owner: Arc<Owner>,
+    options: &TokenOptions,
+    readers: Readers,
+    kind: TaskKind,
+) -> TokenSpec {
     TokenSpec {
-        owner: Owner { task: task.into(), ..from.owner.clone() },
-        dir: TaskDir { task: task.into(), alloc_dir: from.dir.alloc_dir.clone() },
+        dir: TaskDir { task: owner.task.clone(), alloc_dir: from.dir.alloc_dir.clone() },
+        owner,
         identity: IdentityNames::named(options.identity.as_deref()).0,
         auth_method: options.auth_method.as_deref().map(Into::into),
         files: FilesSpec { readers, has_extra: !options.file.is_empty(), connect: false, proxy: false },

@@ -1,6 +1,7 @@
 //! Reading the JWT that Nomad writes for a task. Consul verifies it; we only check whose it is.
 
 use std::fs::Metadata;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -12,7 +13,7 @@ const LARGEST_JWT: usize = 64 * 1024;
 
 /// The names that a task's `identity` block may have, the preferred one first.
 #[derive(Clone, Debug)]
-pub struct IdentityNames(pub Vec<String>);
+pub struct IdentityNames(pub Arc<[String]>);
 
 pub struct Jwt {
     pub text: Secret,
@@ -31,8 +32,8 @@ pub struct Claims {
 impl IdentityNames {
     pub fn named(name: Option<&str>) -> Self {
         match name {
-            Some(name) => Self(vec![name.into()]),
-            None => Self(vec!["consul".into(), "consul_default".into()]),
+            Some(name) => Self(Arc::new([name.into()])),
+            None => Self(Arc::new(["consul".into(), "consul_default".into()])),
         }
     }
 
@@ -56,7 +57,7 @@ impl IdentityNames {
     /// The file as it is, which may be half-written.
     pub fn file(&self, dir: &TaskDir) -> Result<(&str, Vec<u8>, Metadata), Fault> {
         let opened = dir.open().map_err(Fault::of_node)?;
-        for name in &self.0 {
+        for name in self.names() {
             let read = opened.read(file_of(name), LARGEST_JWT);
             if let Some((content, file)) =
                 read.map_err(|error| Cause::Identity.because(format!("{error:#}")))?

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use crate::state::TaskDir;
 use crate::sys::path_of;
@@ -21,12 +21,12 @@ type WatchDescriptor = i32;
 pub struct Overwrites {
     inotify: AsyncFd<OwnedFd>,
     /// Two runs of one task share a directory, and so a descriptor.
-    watched: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
+    watched: Mutex<HashMap<WatchDescriptor, Vec<Arc<Notify>>>>,
 }
 
 pub struct Watch {
     descriptor: WatchDescriptor,
-    signal: watch::Receiver<()>,
+    signal: Arc<Notify>,
     all: Arc<Overwrites>,
 }
 
@@ -42,7 +42,8 @@ impl Overwrites {
         let events = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
         let descriptor = inotify::add_watch(&self.inotify, path_of(&secrets), events)
             .context("cannot watch secrets/; raise the sysctl fs.inotify.max_user_watches")?;
-        let signal = self.watched.lock().entry(descriptor).or_default().subscribe();
+        let signal = Arc::new(Notify::new());
+        self.watched.lock().entry(descriptor).or_default().push(signal.clone());
         Ok(Watch { descriptor, signal, all: self.clone() })
     }
 
@@ -64,13 +65,13 @@ impl Overwrites {
             let event = reader.next()?;
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 // Events were lost, so any task's files may have changed.
-                for signal in watched.values() {
-                    signal.send_replace(());
+                for signal in watched.values().flatten() {
+                    signal.notify_one();
                 }
             } else if calls_for_rewrite(&event)
-                && let Some(signal) = watched.get(&event.wd())
+                && let Some(signals) = watched.get(&event.wd())
             {
-                signal.send_replace(());
+                signals.iter().for_each(|signal| signal.notify_one());
             }
             if reader.is_buffer_empty() {
                 return Ok(());
@@ -92,15 +93,17 @@ fn calls_for_rewrite(event: &inotify::Event) -> bool {
 }
 
 impl Watch {
-    pub async fn next(&mut self) {
-        self.signal.changed().await.expect("the sender stays while a watch does");
+    pub async fn next(&self) {
+        self.signal.notified().await
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
         let mut watched = self.all.watched.lock();
-        if watched[&self.descriptor].receiver_count() == 1 {
+        let signals = watched.entry(self.descriptor).or_default();
+        signals.retain(|signal| !Arc::ptr_eq(signal, &self.signal));
+        if signals.is_empty() {
             watched.remove(&self.descriptor);
             let _ = inotify::remove_watch(&self.all.inotify, self.descriptor);
         }

@@ -237,7 +237,7 @@ impl Kept for KeptLogin {
     }
 
     fn status(&self) -> TokenStatus {
-        let mut status = self.credential.status(self.spec.owner.clone());
+        let mut status = self.credential.status(Owner::clone(&self.spec.owner));
         status.state = match status.state {
             _ if !self.is_open() => Condition::Cleanup,
             _ if self.credential.is_dormant() => Condition::Dormant,

@@ -61,7 +61,13 @@ impl NomadLogin {
             alloc_id: claims.nomad_allocation_id,
             task: claims.nomad_service.map(|service| format!("service:{service}")).or(claims.nomad_task)?,
         };
-        let spec = LoginSpec { owner, subject: claims.sub, auth_method, scope: scope_of(request), is_task };
+        let spec = LoginSpec {
+            owner: owner.into(),
+            subject: claims.sub,
+            auth_method,
+            scope: scope_of(request),
+            is_task,
+        };
         let jwt_expires_at = claims.exp.unwrap_or(claims.iat.saturating_add(LIFE_WITHOUT_EXPIRY_SECONDS));
         Some(Self { spec, jwt, jwt_expires_at, meta })
     }
