@@ -9,7 +9,7 @@ use super::cgroup::Cgroup;
 use super::counter_file::CounterFile;
 
 /// A task that has not run has the figures that it had, unless the kernel has reclaimed its memory.
-/// So they are read again only this often.
+/// That shows in its total, which is looked at only this often.
 const IDLE_READINGS: u8 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,11 +57,11 @@ impl Meter {
     pub fn read(&mut self) -> Option<Usage> {
         let pulse = self.pulse.first()?;
         self.repeats = (self.repeats + 1) % IDLE_READINGS;
-        if let Some((last_pulse, usage)) = self.last {
-            let is_idle = pulse == last_pulse;
-            if is_idle && self.repeats > 0 {
-                return Some(usage);
-            }
+        if let Some((last_pulse, usage)) = self.last
+            && pulse == last_pulse
+            && (self.repeats > 0 || self.total.first() == usage.cache_and_total.map(|(_, total)| total))
+        {
+            return Some(usage);
         }
         let usage = self.read_all();
         self.last = usage.map(|usage| (pulse, usage));
@@ -87,7 +87,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_read_whenever_the_task_has_run_and_now_and_then_at_rest() {
+    fn memory_is_read_whenever_the_task_has_run_or_some_of_it_was_reclaimed() {
         let scope = tempfile::tempdir().unwrap();
         let write = |name, text: &str| fs::write(scope.path().join(name), text).unwrap();
         let set_rss = |rss: u64| write("memory.stat", &format!("anon_thp 0\nanon {rss}\nfile 2\n"));
@@ -104,8 +104,9 @@ mod tests {
         assert_eq!(rss(), Some(1));
         run_for(3);
         assert_eq!(rss(), Some(2));
-        set_rss(3);
-        assert!((0..IDLE_READINGS).any(|_| rss() == Some(3)));
+        set_rss(0);
+        write("memory.current", "7\n");
+        assert!((0..IDLE_READINGS).any(|_| rss() == Some(0)));
         run_for(4);
         write("memory.current", "");
         assert_eq!(rss(), None);
