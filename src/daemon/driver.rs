@@ -197,7 +197,7 @@ impl Driver for Service {
         let mhz_per_core =
             self.0.plugin.borrow().as_ref().and_then(|plugin| plugin.mhz_per_core).unwrap_or(0.0);
         let (task, interval) = (self.task(&task_id)?, convert::duration(collection_interval));
-        Ok(self.until_stopped(stats::stream(task, task_id, interval, mhz_per_core)))
+        Ok(self.until_stopped(stats::stream(task, interval, mhz_per_core)))
     }
 
     async fn exec_task(&self, request: Request<ExecTaskRequest>) -> Reply<ExecTaskResponse> {

@@ -13,35 +13,41 @@ use crate::wire::driver::{
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A sample that cannot be read is left out, and not sent as zero.
-pub fn stream(
+pub fn stream(task: Task, interval: Duration, mhz_per_core: f64) -> impl Stream<Item = TaskStatsResponse> {
+    let sampler = Sampler { task, interval: interval.max(SHORTEST_INTERVAL), mhz_per_core, previous: None };
+    stream::unfold(sampler, async |mut sampler| {
+        Some((TaskStatsResponse { stats: Some(sampler.next().await) }, sampler))
+    })
+}
+
+struct Sampler {
     task: Task,
-    id: String,
     interval: Duration,
     mhz_per_core: f64,
-) -> impl Stream<Item = TaskStatsResponse> {
-    let interval = interval.max(SHORTEST_INTERVAL);
-    stream::unfold(None, move |previous: Option<(Instant, Usage)>| {
-        let (task, id) = (task.clone(), id.clone());
-        async move {
-            if previous.is_some() {
-                // All tasks keep one beat, so their samples take one waking and leave in one write.
-                sleep_until((Moment::now() + interval * 3 / 2).rounded_down(interval)).await;
-            }
-            let usage = loop {
-                match task.usage().await {
-                    Some(usage) => break usage,
-                    None => tokio::time::sleep(interval).await,
-                }
-            };
-            let cpu = previous
-                .map(|(then, before)| cpu(&before, &usage, then.elapsed(), mhz_per_core))
-                .unwrap_or_default();
-            let agg_resource_usage = Some(TaskResourceUsage { cpu: Some(cpu), memory: Some(memory(&usage)) });
-            let stats = TaskStats { id, timestamp: Some(SystemTime::now().into()), agg_resource_usage };
-            Some((TaskStatsResponse { stats: Some(stats) }, Some((Instant::now(), usage))))
+    previous: Option<(Instant, Usage)>,
+}
+
+impl Sampler {
+    /// A sample that cannot be read is left out, and not sent as zero.
+    async fn next(&mut self) -> TaskStats {
+        if self.previous.is_some() {
+            // All tasks keep one beat, so their samples take one waking and leave in one write.
+            sleep_until((Moment::now() + self.interval * 3 / 2).rounded_down(self.interval)).await;
         }
-    })
+        let usage = loop {
+            match self.task.usage().await {
+                Some(usage) => break usage,
+                None => tokio::time::sleep(self.interval).await,
+            }
+        };
+        let now = Instant::now();
+        let cpu = match self.previous.replace((now, usage)) {
+            Some((then, before)) => cpu(&before, &usage, now - then, self.mhz_per_core),
+            None => CpuUsage::default(),
+        };
+        let agg_resource_usage = Some(TaskResourceUsage { cpu: Some(cpu), memory: Some(memory(&usage)) });
+        TaskStats { timestamp: Some(SystemTime::now().into()), agg_resource_usage }
+    }
 }
 
 fn cpu(before: &Usage, now: &Usage, elapsed: Duration, mhz_per_core: f64) -> CpuUsage {

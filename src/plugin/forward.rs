@@ -269,7 +269,7 @@ impl Codec for RawCodec {
 
 /// Every task keeps a call open, and with it these buffers. They grow as needed.
 fn small_buffers() -> tonic::codec::BufferSettings {
-    tonic::codec::BufferSettings::new(256, 32 * 1024)
+    tonic::codec::BufferSettings::new(128, 32 * 1024)
 }
 
 impl Encoder for RawCodec {
