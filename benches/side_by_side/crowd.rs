@@ -91,7 +91,8 @@ pub fn five_hundred(cluster: &Cluster) {
     });
 
     sleep(QUIET);
-    state("500 idle tasks, plugin and daemon", &format!("{}, {:.0} MiB", load(cluster), memory(&ours)));
+    let (idle, all, heap) = (load(cluster), memory(&ours), heap(&ours));
+    state("500 idle tasks, plugin and daemon", &format!("{idle}, {all:.1} MiB, {heap:.1} of it heap"));
     let (mut delays, mut most) = (Vec::new(), 0);
     for alloc in allocs.iter().skip(99).step_by(200) {
         delays.extend(revoke(cluster, [alloc]));
