@@ -42,7 +42,7 @@ impl Clients {
 }
 
 pub fn consul_from_environment() -> Result<Settings> {
-    Settings::resolve(&decode::<ConsulOptions>(&[])?, variable)
+    Settings::resolve(&decode::<ConsulOptions>([])?, variable)
 }
 
 pub fn operator_token() -> Result<Option<Secret>> {

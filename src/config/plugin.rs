@@ -132,7 +132,7 @@ mod tests {
 
     #[test]
     fn an_absent_block_gives_the_safe_defaults() {
-        let options: PluginOptions = decode(&[]).unwrap();
+        let options: PluginOptions = decode([]).unwrap();
         assert!(options.sandbox && !options.allow_root && !options.unveil_by_task);
         assert!(options.allow_caps.is_empty() && options.metrics_address.is_none());
         assert_eq!(&*options.consul.auth_method, "nomad-workloads");

@@ -33,11 +33,13 @@ pub trait Value: Sized {
 }
 
 /// Decodes Nomad's msgpack form of a `config` block.
-pub fn decode<T: Value>(msgpack: &[u8]) -> Result<T> {
-    let raw = match msgpack {
+pub fn decode<T: Value>(msgpack: impl AsRef<[u8]>) -> Result<T> {
+    let raw = match msgpack.as_ref() {
         [] => Json::Null,
         bytes => rmp_serde::from_slice(bytes).context("Nomad sent a config that is not msgpack")?,
     };
+    // It can be 16 MiB, and the next step makes another copy.
+    drop(msgpack);
     T::decode(&raw)
 }
 

@@ -219,7 +219,7 @@ impl TaskOptions {
 
 impl Default for TokenOptions {
     fn default() -> Self {
-        super::decode(&[]).expect("every option of the consul block has a default")
+        super::decode([]).expect("every option of the consul block has a default")
     }
 }
 

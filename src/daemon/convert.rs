@@ -71,7 +71,7 @@ pub fn spec(task: TaskConfig) -> Result<Spec> {
             job,
             task: task.name,
         }),
-        options: config::decode(&task.msgpack_driver_config).context("config")?,
+        options: config::decode(task.msgpack_driver_config).context("config")?,
         env: task.env.into_iter().collect(),
         user: task.user,
         has_logs: task.stdout_path != "/dev/null",

@@ -1,7 +1,7 @@
 //! Reading and writing one record.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -98,9 +98,10 @@ impl Records {
         let draft = format!(".{name}");
         let write = || -> io::Result<()> {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
-            let mut file = File::from(rustix::fs::openat(&self.dir, &draft, flags, Mode::RUSR | Mode::WUSR)?);
-            file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, record })?)?;
-            file.sync_data()?;
+            let file = File::from(rustix::fs::openat(&self.dir, &draft, flags, Mode::RUSR | Mode::WUSR)?);
+            let mut writer = BufWriter::new(file);
+            serde_json::to_writer(&mut writer, &Versioned { format: FORMAT, record })?;
+            writer.into_inner()?.sync_data()?;
             rustix::fs::renameat(&self.dir, &draft, &self.dir, name)?;
             self.dir.sync_all()
         };

@@ -57,7 +57,7 @@ struct Outcome {
 
 pub async fn setup(state_dir: &Path, args: SetupArgs, format: Format) -> Result<bool> {
     let operator = operator_token()?.context("set CONSUL_HTTP_TOKEN to a token with acl:write")?;
-    let options = consul::complete(&decode::<ConsulOptions>(&[])?, variable)?;
+    let options = consul::complete(&decode::<ConsulOptions>([])?, variable)?;
     let working = progress("Setting Consul up...");
     let local = Consul::new(Settings::resolve(&options, variable)?);
     let primary = find_primary(&local, &operator, &args).await?;
