@@ -102,12 +102,10 @@ fn volume(mount: Mount) -> Result<Volume> {
 
 const HANDLE_VERSION: i32 = 1;
 
-/// A handle holds only Nomad's own description of the task. Our record is found by its id.
-pub fn handle(task: &mut TaskConfig) -> TaskHandle {
-    // The options can be 16 MiB, so they are set aside and not copied.
-    let options = std::mem::take(&mut task.msgpack_driver_config);
-    let config = Some(task.clone());
-    task.msgpack_driver_config = options;
+/// The id is all that Nomad reads from a handle, and it finds our record. Nomad writes the handle to its database,
+/// so anything more would put the task's environment there, secrets included.
+pub fn handle(task: &TaskConfig) -> TaskHandle {
+    let config = Some(TaskConfig { id: task.id.clone(), ..TaskConfig::default() });
     TaskHandle { version: HANDLE_VERSION, config, state: TaskState::Running.into() }
 }
 

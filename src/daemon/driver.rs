@@ -133,8 +133,8 @@ impl Driver for Service {
     }
 
     async fn start_task(&self, request: Request<StartTaskRequest>) -> Reply<StartTaskResponse> {
-        let mut config = request.into_inner().task.unwrap_or_default();
-        let (node, handle) = (self.0.node.clone(), convert::handle(&mut config));
+        let config = request.into_inner().task.unwrap_or_default();
+        let (node, handle) = (self.0.node.clone(), convert::handle(&config));
         let started = self.repeatable(async move { node.start(convert::spec(config)?).await });
         started.await?.map_err(convert::start_status)?;
         Ok(Response::new(StartTaskResponse { handle: Some(handle) }))

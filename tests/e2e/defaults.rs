@@ -108,3 +108,19 @@ fn a_failed_start_leaves_nothing_and_is_tried_again_only_if_that_can_help(setup:
     limit("1024");
     short.await_lines("t", 1);
 }
+
+e2e!(a_secret_in_the_environment_stays_out_of_nomads_database, v1_7_7, v1_11_3);
+fn a_secret_in_the_environment_stays_out_of_nomads_database(setup: Setup) {
+    let cluster = setup.start();
+    // The job is in that database too, so it must not spell the secret out.
+    let template = "template {\ndestination = \"secrets/env\"\nenv = true\ndata = \"PASSWORD={{ toUpper `swordfish` }}\"\n}";
+    let alloc = cluster.run("secret", &[Task::listener("t").with(template)]);
+    alloc.await_state("t", "running");
+    assert_eq!(alloc.sh("t", "echo $PASSWORD"), "SWORDFISH");
+
+    cluster.stop("nomad", "INT");
+    let database = std::fs::read(cluster.path("nomad/client/state.db")).unwrap();
+    let database = String::from_utf8_lossy(&database);
+    assert!(database.contains(&format!("{}/t/", alloc.id)), "the task's handle is not there");
+    assert!(!database.contains("SWORDFISH"));
+}
