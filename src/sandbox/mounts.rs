@@ -75,19 +75,14 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     let task_pins = Pins::for_task_dir(&task_dir)?;
     let alloc_pins = Pins::for_alloc_dir(&alloc_dir)?;
     let task_tree = copy(&task_dir, Access::ALL)?;
+    let alloc_tree = copy(&alloc_dir, Access::ALL)?;
     let mut trees = vec![
-        (copy(&alloc_dir, Access::ALL)?, Path::new("/alloc")),
-        (copy_private(alloc_dir.enter("logs")?)?, Path::new("/alloc/logs")),
-        (copy(task_dir.enter("tmp")?, Access::ALL)?, Path::new("/tmp")),
         (fresh("proc", &[], INERT | Attributes::MOUNT_ATTR_NOEXEC)?, Path::new("/proc")),
         (
             fresh("devpts", &[("ptmxmode", "0666"), ("mode", "0600")], Attributes::MOUNT_ATTR_NOSUID)?,
             Path::new("/dev/pts"),
         ),
     ];
-    if view.has_var_tmp {
-        trees.push((copy(task_dir.enter("tmp")?, Access::ALL)?, Path::new("/var/tmp")));
-    }
     if view.has_sys {
         // A new mount shows the network that we have joined, and none of the host's mounts below /sys.
         let attributes = INERT | Attributes::MOUNT_ATTR_NOEXEC | Attributes::MOUNT_ATTR_RDONLY;
@@ -125,6 +120,14 @@ pub(super) fn enter_new_root(view: &View, EmptyMountNs(empty_ns): EmptyMountNs) 
     let mut points = MountPoints::new(&root, view);
     points.mount(&task_tree, Path::new(TASK_DIR))?;
     link_guard::follow_links_in(&Path::new(TASK_DIR).join("secrets"))?;
+    points.mount(&alloc_tree, Path::new("/alloc"))?;
+    // These are copied from the task's mounts. A copy from the host's would look at every task's mounts there.
+    points.mount(&copy_private(root.enter("alloc/logs")?)?, Path::new("/alloc/logs"))?;
+    let tmp = root.enter(Path::new(TASK_DIR).strip_prefix("/")?.join("tmp"))?;
+    points.mount(&copy(&tmp, Access::ALL)?, Path::new("/tmp"))?;
+    if view.has_var_tmp {
+        points.mount(&copy(&tmp, Access::ALL)?, Path::new("/var/tmp"))?;
+    }
     let mut shm_dirs = vec![mount_shm_dir(&mut points, "/dev/shm")?];
     if view.has_run {
         shm_dirs.push(mount_shm_dir(&mut points, "/run")?);
