@@ -58,10 +58,10 @@ fn amid_churn<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// The plugin's and the daemon's share of a core, and its requests a second, over two rounds of blocking queries.
+/// The share of a core of the plugin, the daemon and the supervisors, and the requests a second, over two rounds of blocking queries.
 fn load(cluster: &Cluster) -> String {
     let before = metric(REQUESTS).unwrap();
-    let share = cpu(&keeper(cluster), Duration::from_secs(124));
+    let share = cpu(&[keeper(cluster), supervisors()].concat(), Duration::from_secs(124));
     format!("{share:.2} % of a core, {:.1} requests/s", (metric(REQUESTS).unwrap() - before) / 124.0)
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 pub(super) const RESOLV_CONF: &str = "/etc/resolv.conf";
 /// Where systemd-resolved lists the servers that it asks itself.
-const UPSTREAM_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
+pub(super) const UPSTREAM_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
 
 /// The host's file that suits a task. From a network of its own, it cannot reach the host's loopback.
 pub(super) fn host_resolv_conf(has_own_network: bool) -> &'static Path {

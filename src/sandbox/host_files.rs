@@ -1,36 +1,56 @@
 //! Copies of host files that change while a task runs.
 //!
 //! A mounted file stays the same inode when the host renames another over it, which is how `resolv.conf`
-//! and `hosts` are usually changed. So the task gets links to copies, and its supervisor keeps those fresh.
+//! and `hosts` are usually changed. So the task gets links to copies, which its supervisor makes again
+//! when the daemon has seen a change.
 
-use std::fs::File;
+use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
+use super::dns::{RESOLV_CONF, UPSTREAM_RESOLV_CONF};
 use crate::dir::{Dir, Ownership};
-use crate::time::Moment;
 
 /// Inside the task's root.
 pub(super) const COPIES_DIR: &str = "/.host";
-/// We poll, because a host allows few inotify instances and may have thousands of supervisors.
-const INTERVAL: Duration = Duration::from_secs(2);
+pub(super) const HOSTS: &str = "/etc/hosts";
+
+/// A file's inode and change time.
+#[derive(Clone, Copy, PartialEq)]
+struct Version(u64, i64, i64);
+
+impl Version {
+    fn of(file: &Metadata) -> Self {
+        Self(file.ino(), file.ctime(), file.ctime_nsec())
+    }
+}
+
+/// Of each file that a task may have a copy of.
+#[derive(PartialEq)]
+pub struct HostFileVersions([Option<Version>; 3]);
+
+impl HostFileVersions {
+    /// Blocks.
+    pub fn now() -> Self {
+        let version = |path| Some(Version::of(&fs::metadata(path).ok()?));
+        Self([RESOLV_CONF, UPSTREAM_RESOLV_CONF, HOSTS].map(version))
+    }
+}
 
 pub struct HostFiles {
     host_root: File,
     copies: Dir,
     sources: Vec<Source>,
-    checked_at: Moment,
 }
 
 struct Source {
     path: PathBuf,
-    /// The inode and its change time, when it was last copied.
-    version: Option<(u64, i64, i64)>,
+    /// When it was last copied.
+    version: Option<Version>,
 }
 
 /// Where the task finds the copy of `source`.
@@ -46,21 +66,14 @@ impl HostFiles {
             source.copy(&host_root, &copies).with_context(|| format!("cannot copy {path:?}"))?;
             sources.push(source);
         }
-        Ok(Self { host_root, copies, sources, checked_at: Moment::now() })
+        Ok(Self { host_root, copies, sources })
     }
 
-    /// Does nothing until it is time. Returns how long it is until the next time.
-    pub fn refresh(&mut self) -> Duration {
-        let waited = Moment::now().since(self.checked_at);
-        if waited < INTERVAL {
-            return INTERVAL - waited;
-        }
+    pub(super) fn refresh(&mut self) {
         for source in &mut self.sources {
             // While the host has no such file, the task keeps the last one.
             let _ = source.copy(&self.host_root, &self.copies);
         }
-        self.checked_at = Moment::now();
-        INTERVAL
     }
 }
 
@@ -70,7 +83,7 @@ impl Source {
         let mut file =
             File::from(openat2(host_root, &self.path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
         let metadata = file.metadata()?;
-        let version = Some((metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
+        let version = Some(Version::of(&metadata));
         if version != self.version {
             let mut content = Vec::new();
             (&mut file).take(metadata.len()).read_to_end(&mut content)?;

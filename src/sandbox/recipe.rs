@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use landlock::RulesetCreated;
@@ -117,9 +116,11 @@ impl Sandbox {
         unshare(CloneFlags::CLONE_NEWIPC).context("cannot make an IPC namespace")
     }
 
-    /// Passes on the host's changes to `resolv.conf` and `hosts`. Returns when to call it again.
-    pub fn refresh_host_files(&mut self) -> Option<Duration> {
-        Some(self.root.host_files.as_mut()?.refresh())
+    /// Passes on the host's changes to `resolv.conf` and `hosts`.
+    pub fn refresh_host_files(&mut self) {
+        if let Some(host_files) = &mut self.root.host_files {
+            host_files.refresh();
+        }
     }
 
     /// In a forked child, before it closes the supervisor's descriptors.

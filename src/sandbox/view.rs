@@ -9,7 +9,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::dns::{RESOLV_CONF, host_resolv_conf};
-use super::host_files;
+use super::host_files::{self, HOSTS};
 use super::isolation::Isolation;
 use super::program::ProgramPaths;
 use super::request::SandboxRequest;
@@ -252,7 +252,7 @@ impl View {
     /// Puts links in place of the files for which a mount will not do.
     fn link_changing_files(&mut self, request: &SandboxRequest) {
         let resolv_conf = host_resolv_conf(request.network.is_some());
-        for (path, source) in [(RESOLV_CONF, resolv_conf), ("/etc/hosts", Path::new("/etc/hosts"))] {
+        for (path, source) in [(RESOLV_CONF, resolv_conf), (HOSTS, Path::new(HOSTS))] {
             let is_small = source.metadata().is_ok_and(|file| file.is_file() && file.len() <= LARGEST_COPY);
             if is_small && self.link_in_place_of_mount(path, host_files::copy_path(source)) {
                 self.host_files.push(source.into());

@@ -91,7 +91,7 @@ pub fn deliver(exit: &Exit, file: &ExitFile, listener: &OwnedFd, connections: Co
 fn answer(client: &OwnedFd, exit: &Exit) -> bool {
     let reply = match receive(client) {
         Ok(Some((Request::Watch, _))) => return send(client, &Reply::Exited(exit.clone()), &[]).is_ok(),
-        Ok(Some((Request::Signal(_) | Request::Stop(_), _))) => Reply::Done,
+        Ok(Some((Request::Signal(_) | Request::Stop(_) | Request::RefreshHostFiles, _))) => Reply::Done,
         Ok(Some((Request::Notify { .. }, _))) => Reply::NotRunning,
         Ok(Some((Request::Exec { .. } | Request::Usage, _))) => {
             Reply::Refused("the task is not running".into())

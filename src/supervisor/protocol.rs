@@ -62,6 +62,8 @@ pub enum Request {
         variables: Variables,
     },
     Usage,
+    /// The host's `resolv.conf` or `hosts` has changed. Release 0.1 refuses it, and has no copies of them.
+    RefreshHostFiles,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -133,7 +135,7 @@ mod tests {
 
     #[test]
     fn released_messages_are_understood_and_spoken() {
-        for request in crate::formats::samples(1, "request") {
+        for request in [1, 2].into_iter().flat_map(|format| crate::formats::samples(format, "request")) {
             assert_eq!(echo::<Request>(&request).unwrap(), request);
         }
         for reply in [1, 2].into_iter().flat_map(|format| crate::formats::samples(format, "reply")) {

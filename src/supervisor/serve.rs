@@ -114,7 +114,6 @@ impl Supervisor {
         // Making the sandbox took more memory than the rest of our life will.
         crate::sys::return_free_memory();
         loop {
-            let until_refresh = self.spawner.sandbox.refresh_host_files();
             let mut sources = vec![listener.as_fd(), self.child_ended.as_fd()];
             sources.extend(self.clients.iter().map(|client| client.socket.as_fd()));
             sources.extend(self.logs.iter().filter_map(LogStream::source));
@@ -122,7 +121,7 @@ impl Supervisor {
                 MainProcess::Running { .. } => self.stop_state.kill_at.map(|due| due.since(Moment::now())),
                 MainProcess::Ended(_) => Some(SWEEP_INTERVAL),
             };
-            let ready = wait_readable(&sources, timeout.into_iter().chain(until_refresh).min());
+            let ready = wait_readable(&sources, timeout);
             let has_caller = ready[0];
             let has_zombie = ready[1];
             let (clients_ready, logs_ready) = ready[2..].split_at(self.clients.len());
@@ -273,6 +272,8 @@ impl Supervisor {
         match request {
             Request::Watch => {
                 let _ = send(client, &Reply::Done, &[]);
+                // They may have changed while no daemon knew of us.
+                self.spawner.sandbox.refresh_host_files();
                 Ok(Next::Wait(Awaits::TaskExit))
             }
             Request::Signal(signal) => {
@@ -290,6 +291,10 @@ impl Supervisor {
                 let ends: Vec<_> = ends.iter().map(AsFd::as_fd).collect();
                 let _ = send(client, &Reply::Done, &ends);
                 Ok(Next::Wait(Awaits::ExitOf(command)))
+            }
+            Request::RefreshHostFiles => {
+                self.spawner.sandbox.refresh_host_files();
+                Ok(Next::Reply(Reply::Done))
             }
             Request::Usage => Ok(Next::Reply(Reply::Usage(descendants::usage()))),
         }

@@ -10,6 +10,7 @@ mod environment;
 mod events;
 mod exec;
 mod host;
+mod host_file_watch;
 mod node;
 mod notifier;
 mod process;

@@ -13,6 +13,7 @@ use tracing::{debug, warn};
 use super::companion::{self, Companion};
 use super::exec::Session;
 use super::host::Host;
+use super::host_file_watch::watch_host_files;
 use super::process::Process;
 use super::run::{Phase, Run};
 use super::spec::{Spec, run_key};
@@ -128,6 +129,9 @@ impl Node {
             start_locks: Mutex::default(),
             refused: Mutex::default(),
         });
+        // Before any supervisor is asked to look at those files, so that no change falls in between.
+        let watching = node.clone();
+        watch_host_files(&node.host.background, move || watching.supervisors());
         for (path, error) in saved.refused {
             node.refuse(path, &error);
         }
@@ -345,6 +349,14 @@ impl Node {
             let node = self.clone();
             self.host.background.spawn(async move { node.destroy_task(&task).await });
         }
+    }
+
+    fn supervisors(&self) -> Vec<Arc<SupervisorClient>> {
+        let of_task = |task| match task {
+            Task::Process(process) => Some(process.supervisor.clone()),
+            Task::Companion(_) => None,
+        };
+        self.running_tasks().into_iter().filter_map(of_task).collect()
     }
 
     fn all_tasks(&self) -> Vec<Task> {

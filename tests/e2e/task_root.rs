@@ -90,4 +90,9 @@ fn a_task_follows_the_hosts_files_and_changes_none(setup: Setup) {
     );
     until_eq(|| follows.sh("t", names), "nameserver 127.0.0.54\n1".into());
     until_eq(|| bridged.sh("t", names), "nameserver 192.0.2.2\n1".into());
+
+    let daemon = cluster.freeze_daemon();
+    shell("echo nameserver 127.0.0.55 > /etc/resolv.conf");
+    cluster.kill_daemon_now(daemon);
+    until_eq(|| follows.sh("t", names), "nameserver 127.0.0.55\n1".into());
 }
