@@ -29,6 +29,7 @@ mod proxy;
 mod sandbox;
 mod secret;
 mod sockets;
+mod stamp;
 mod state;
 mod task;
 mod task_dir;

@@ -58,7 +58,7 @@ fn amid_churn<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// The share of a core of the plugin, the daemon and the supervisors, and the requests a second, over two rounds of blocking queries.
+/// The share of a core that all our processes take, and the requests a second, over two rounds of blocking queries.
 fn load(cluster: &Cluster) -> String {
     let before = metric(REQUESTS).unwrap();
     let share = cpu(&[keeper(cluster), supervisors()].concat(), Duration::from_secs(124));

@@ -1,8 +1,7 @@
 //! Noticing a new binary at the plugin's path, and choosing the moment to give way to it.
 
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,6 +12,7 @@ use super::parts::Daemon;
 use super::protocol::ToPlugin;
 use super::trial::{Trial, vet};
 use crate::BINARY;
+use crate::stamp::Stamp;
 use crate::sys::path_of;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -20,26 +20,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const SCRIPTS_TIMEOUT: Duration = Duration::from_secs(600);
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Tells one content of a path from another.
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp {
-    inode: (u64, u64),
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    fn of(file: std::io::Result<Metadata>) -> Option<Self> {
-        let file = file.ok()?;
-        Some(Self { inode: (file.dev(), file.ino()), changed: (file.ctime(), file.ctime_nsec()) })
-    }
-}
-
 /// Ends when the plugin has been given the new program, and waits for us to stop. Only a plugin starts a
 /// daemon, so with the agent away an upgrade waits for its return.
 pub async fn watch(daemon: &Daemon, failed_upgrade: Option<String>) {
     let path = &daemon.settings.program;
-    let running = Stamp::of(fs::metadata("/proc/self/exe")).map(|stamp| stamp.inode);
-    let mut last_seen = Stamp::of(fs::metadata(path));
+    let running = Stamp::at("/proc/self/exe").map(|stamp| stamp.inode);
+    let mut last_seen = Stamp::at(path);
     // The outer `Option` says whether anything was refused, since a missing file can be.
     let mut refused = None;
     if let Some(reason) = failed_upgrade {
@@ -48,7 +34,7 @@ pub async fn watch(daemon: &Daemon, failed_upgrade: Option<String>) {
     }
     loop {
         sleep(POLL_INTERVAL).await;
-        let present = Stamp::of(fs::metadata(path));
+        let present = Stamp::at(path);
         let is_settled = present == last_seen;
         last_seen = present;
         if present.map(|stamp| stamp.inode) == running {

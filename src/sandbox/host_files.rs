@@ -4,9 +4,8 @@
 //! and `hosts` are usually changed. So the task gets links to copies, which its supervisor makes again
 //! when the daemon has seen a change.
 
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -14,31 +13,15 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::dns::{RESOLV_CONF, UPSTREAM_RESOLV_CONF};
 use crate::dir::{Dir, Ownership};
+use crate::stamp::Stamp;
 
 /// Inside the task's root.
 pub(super) const COPIES_DIR: &str = "/.host";
 pub(super) const HOSTS: &str = "/etc/hosts";
 
-/// A file's inode and change time.
-#[derive(Clone, Copy, PartialEq)]
-struct Version(u64, i64, i64);
-
-impl Version {
-    fn of(file: &Metadata) -> Self {
-        Self(file.ino(), file.ctime(), file.ctime_nsec())
-    }
-}
-
 /// Of each file that a task may have a copy of.
-#[derive(PartialEq)]
-pub struct HostFileVersions([Option<Version>; 3]);
-
-impl HostFileVersions {
-    /// Blocks.
-    pub fn now() -> Self {
-        let version = |path| Some(Version::of(&fs::metadata(path).ok()?));
-        Self([RESOLV_CONF, UPSTREAM_RESOLV_CONF, HOSTS].map(version))
-    }
+pub fn host_file_stamps() -> [Option<Stamp>; 3] {
+    [RESOLV_CONF, UPSTREAM_RESOLV_CONF, HOSTS].map(Stamp::at)
 }
 
 pub struct HostFiles {
@@ -50,7 +33,7 @@ pub struct HostFiles {
 struct Source {
     path: PathBuf,
     /// When it was last copied.
-    version: Option<Version>,
+    stamp: Option<Stamp>,
 }
 
 /// Where the task finds the copy of `source`.
@@ -62,7 +45,7 @@ impl HostFiles {
     pub(super) fn copy(host_root: File, copies: Dir, paths: &[PathBuf]) -> Result<Self> {
         let mut sources = Vec::new();
         for path in paths {
-            let mut source = Source { path: path.clone(), version: None };
+            let mut source = Source { path: path.clone(), stamp: None };
             source.copy(&host_root, &copies).with_context(|| format!("cannot copy {path:?}"))?;
             sources.push(source);
         }
@@ -83,12 +66,12 @@ impl Source {
         let mut file =
             File::from(openat2(host_root, &self.path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
         let metadata = file.metadata()?;
-        let version = Some(Version::of(&metadata));
-        if version != self.version {
+        let stamp = Some(Stamp::of(&metadata));
+        if stamp != self.stamp {
             let mut content = Vec::new();
             (&mut file).take(metadata.len()).read_to_end(&mut content)?;
             copies.put(self.path.file_name().unwrap_or_default(), &content, Ownership::of(&metadata))?;
-            self.version = version;
+            self.stamp = stamp;
         }
         Ok(())
     }

@@ -30,7 +30,7 @@ mod volume;
 pub use cgroup::{Cgroup, Limits};
 pub use dns::Dns;
 pub use handover::hand_over;
-pub use host_files::HostFileVersions;
+pub use host_files::host_file_stamps;
 pub use isolation::Isolation;
 pub use leases::GroupKey;
 pub use meter::{Meter, Usage};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::supervisor_client::SupervisorClient;
 use crate::background::Background;
-use crate::sandbox::HostFileVersions;
+use crate::sandbox::host_file_stamps;
 use crate::supervisor::Request;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -16,11 +16,11 @@ pub fn watch_host_files(
     background: &Background,
     supervisors: impl Fn() -> Vec<Arc<SupervisorClient>> + Send + 'static,
 ) {
-    let (mut known, pool) = (HostFileVersions::now(), background.clone());
+    let mut known = host_file_stamps();
     background.spawn(async move {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let present = pool.blocking(HostFileVersions::now).await;
+            let present = host_file_stamps();
             if present != known && tell_all(supervisors()).await {
                 known = present;
             }
