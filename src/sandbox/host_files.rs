@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
@@ -14,10 +15,12 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use super::dns::{RESOLV_CONF, UPSTREAM_RESOLV_CONF};
 use crate::dir::{Dir, Ownership};
 use crate::stamp::Stamp;
+use crate::time::Moment;
 
 /// Inside the task's root.
 pub(super) const COPIES_DIR: &str = "/.host";
 pub(super) const HOSTS: &str = "/etc/hosts";
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Of each file that a task may have a copy of.
 pub fn host_file_stamps() -> [Option<Stamp>; 3] {
@@ -28,6 +31,8 @@ pub struct HostFiles {
     host_root: File,
     copies: Dir,
     sources: Vec<Source>,
+    /// Set while a copy is out of date. The daemon tells of each change only once.
+    retry_at: Option<Moment>,
 }
 
 struct Source {
@@ -49,14 +54,25 @@ impl HostFiles {
             source.copy(&host_root, &copies).with_context(|| format!("cannot copy {path:?}"))?;
             sources.push(source);
         }
-        Ok(Self { host_root, copies, sources })
+        Ok(Self { host_root, copies, sources, retry_at: None })
     }
 
-    pub(super) fn refresh(&mut self) {
+    /// Where a copy fails, as while the host has no such file, the task keeps the last one.
+    pub fn refresh(&mut self, now: Moment) {
+        self.retry_at = None;
         for source in &mut self.sources {
-            // While the host has no such file, the task keeps the last one.
-            let _ = source.copy(&self.host_root, &self.copies);
+            if source.copy(&self.host_root, &self.copies).is_err() {
+                self.retry_at = Some(now + RETRY_INTERVAL);
+            }
         }
+    }
+
+    /// Repeats a refresh that failed, if that is due. Returns when to call it again.
+    pub fn retry(&mut self, now: Moment) -> Option<Duration> {
+        if self.retry_at? <= now {
+            self.refresh(now);
+        }
+        Some(self.retry_at?.since(now))
     }
 }
 
@@ -74,5 +90,32 @@ impl Source {
             self.stamp = stamp;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_that_failed_is_tried_again_and_one_that_worked_sets_no_timer() {
+        let [host, task] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [source, copy] = [&host, &task].map(|dir| dir.path().join("hosts"));
+        fs::write(&source, "first").unwrap();
+        let (root, copies) = (File::open(host.path()).unwrap(), Dir::open(task.path()).unwrap());
+        let mut files = HostFiles::copy(root, copies, &["/hosts".into()]).unwrap();
+        let at = |second| Moment::ZERO + Duration::from_secs(second);
+        assert_eq!(files.retry(at(0)), None);
+
+        fs::rename(&source, host.path().join("away")).unwrap();
+        files.refresh(at(10));
+        fs::write(&source, "second").unwrap();
+        assert_eq!(files.retry(at(11)), Some(Duration::from_secs(1)));
+        assert_eq!(fs::read_to_string(&copy).unwrap(), "first");
+
+        assert_eq!(files.retry(at(12)), None);
+        assert_eq!(fs::read_to_string(&copy).unwrap(), "second");
     }
 }

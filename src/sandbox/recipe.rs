@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use landlock::RulesetCreated;
@@ -22,6 +23,7 @@ use super::plan::Plan;
 use super::program::ProgramPaths;
 use super::user::User;
 use crate::sys;
+use crate::time::Moment;
 
 pub struct Sandbox {
     pub user: User,
@@ -119,8 +121,13 @@ impl Sandbox {
     /// Passes on the host's changes to `resolv.conf` and `hosts`.
     pub fn refresh_host_files(&mut self) {
         if let Some(host_files) = &mut self.root.host_files {
-            host_files.refresh();
+            host_files.refresh(Moment::now());
         }
+    }
+
+    /// Repeats that if it failed. Returns when to call this again.
+    pub fn retry_host_files(&mut self) -> Option<Duration> {
+        self.root.host_files.as_mut()?.retry(Moment::now())
     }
 
     /// In a forked child, before it closes the supervisor's descriptors.

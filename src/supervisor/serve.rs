@@ -114,6 +114,7 @@ impl Supervisor {
         // Making the sandbox took more memory than the rest of our life will.
         crate::sys::return_free_memory();
         loop {
+            let until_retry = self.spawner.sandbox.retry_host_files();
             let mut sources = vec![listener.as_fd(), self.child_ended.as_fd()];
             sources.extend(self.clients.iter().map(|client| client.socket.as_fd()));
             sources.extend(self.logs.iter().filter_map(LogStream::source));
@@ -121,7 +122,7 @@ impl Supervisor {
                 MainProcess::Running { .. } => self.stop_state.kill_at.map(|due| due.since(Moment::now())),
                 MainProcess::Ended(_) => Some(SWEEP_INTERVAL),
             };
-            let ready = wait_readable(&sources, timeout);
+            let ready = wait_readable(&sources, timeout.into_iter().chain(until_retry).min());
             let has_caller = ready[0];
             let has_zombie = ready[1];
             let (clients_ready, logs_ready) = ready[2..].split_at(self.clients.len());
