@@ -143,6 +143,10 @@ pub fn share_one_heap() {
     };
 }
 
+/// A variable for our own processes. glibc's cache of freed blocks would keep a page for each, which
+/// [`return_free_memory`] cannot give back. The proxy is no slower without it.
+pub const NO_MALLOC_CACHE: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+
 /// glibc keeps what a burst of work has freed, unless it is asked.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -13,7 +13,7 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 use crate::daemon::protocol::{Channel, Settings, ToDaemon, ToPlugin};
-use crate::sys::path_of;
+use crate::sys::{NO_MALLOC_CACHE, path_of};
 use crate::{BINARY, daemon};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -78,6 +78,7 @@ impl Launcher {
         let mut child = Command::new(program)
             .arg0(BINARY)
             .arg(daemon::MODE)
+            .envs([NO_MALLOC_CACHE])
             .stdin(theirs)
             .stdout(Stdio::null())
             .stderr(Stdio::null())

@@ -47,8 +47,7 @@ pub fn spawn(launch: &Launch, listener: OwnedFd, empty_ns: Option<&EmptyMountNs>
     let mut command = Command::new("/proc/self/exe");
     // With no `current_dir`, or a static build would copy the plugin's address space to start it.
     command.arg0("nomad-driver-keeper").args([MODE, label]).env_clear();
-    // glibc's cache of freed memory would keep pages that a supervisor needs only for its start.
-    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    command.envs([crate::sys::NO_MALLOC_CACHE]);
     let empty_ns = match empty_ns {
         Some(EmptyMountNs(namespace)) => Stdio::from(namespace.try_clone()?),
         None => Stdio::null(),
