@@ -15,6 +15,18 @@ use crate::wire::driver::{
 const CTRL_D: u8 = 4;
 /// Nomad notices that a client has gone only when it has something to send to it.
 const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Nomad spends far more on a message than on its bytes. So a command that writes much, in pieces below this size,
+/// is given a moment to write more before we read again.
+const SMALL_PIECE: usize = 16 * 1024;
+const GATHERING_AFTER: usize = 64 * 1024;
+const GATHERING_PAUSE: Duration = Duration::from_millis(1);
+
+/// The sizes of a command's output so far.
+#[derive(Default)]
+struct Sent {
+    total: usize,
+    last: usize,
+}
 
 pub fn stream(
     mut session: Session,
@@ -23,11 +35,18 @@ pub fn stream(
 ) -> impl Stream<Item = Result<ExecTaskStreamingResponse, Status>> {
     let feeding = Box::pin(feed(requests, session.take_input(), is_terminal));
     // When the client goes, this state is dropped, and the command is killed with it.
-    stream::try_unfold(Some((session, feeding)), async |state| {
-        let Some((mut session, mut feeding)) = state else { return Ok(None) };
+    stream::try_unfold(Some((session, feeding, Sent::default())), move |state| async move {
+        let Some((mut session, mut feeding, sent)) = state else { return Ok(None) };
+        let next_output = async {
+            // A terminal holds too little to gather anything, so a pause would only slow it down.
+            if !is_terminal && sent.total > GATHERING_AFTER && sent.last < SMALL_PIECE {
+                tokio::time::sleep(GATHERING_PAUSE).await;
+            }
+            session.next().await
+        };
         let mut reply = ExecTaskStreamingResponse::default();
         tokio::select! {
-            output = session.next() => match output.map_err(convert::status)? {
+            output = next_output => match output.map_err(convert::status)? {
                 Output::Stdout(data) => reply.stdout = Some(Io { data, close: false }),
                 Output::Stderr(data) => reply.stderr = Some(Io { data, close: false }),
                 Output::Exit(exit) => {
@@ -39,7 +58,9 @@ pub fn stream(
             () = &mut feeding => return Ok(None),
             () = tokio::time::sleep(HEARTBEAT) => {}
         }
-        Ok(Some((reply, Some((session, feeding)))))
+        let last = reply.stdout.iter().chain(&reply.stderr).map(|io| io.data.len()).sum();
+        let sent = Sent { total: sent.total + last, last };
+        Ok(Some((reply, Some((session, feeding, sent)))))
     })
 }
 

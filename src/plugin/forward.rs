@@ -8,12 +8,12 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hyper::http::uri::PathAndQuery;
 use prost::Message;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::body::Body;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::transport::Channel;
@@ -186,7 +186,7 @@ impl Call {
         let mut client = self.client(Instant::now() + HOLD_TIMEOUT).await?;
         client.ready().await.map_err(|error| Status::unknown(error.to_string()))?;
         let requests =
-            stream::unfold(requests, async |mut requests| Some((requests.message().await.ok()??, requests)));
+            stream::unfold(requests, async |mut requests| Some((next_input(&mut requests).await?, requests)));
         let cut = |status: Status| {
             if is_daemons_answer(&status) {
                 without_metadata(&status)
@@ -228,6 +228,16 @@ impl Call {
             Status::failed_precondition(reason)
         }
     }
+}
+
+/// Nomad sends a command's input in pieces of 2 KiB. After the last one that is ready, a short pause lets the
+/// next few reach the daemon in one write. It is over long before anybody types again.
+async fn next_input(requests: &mut Streaming<Bytes>) -> Option<Bytes> {
+    if let Some(ready) = requests.message().now_or_never() {
+        return ready.ok()?;
+    }
+    sleep(Duration::from_millis(1)).await;
+    requests.message().await.ok()?
 }
 
 fn client_of(channel: Channel) -> Client {
