@@ -131,13 +131,14 @@ fn a_hundred_crash_loops_leave_no_orphan(setup: Setup) {
     let looping = job("loops", &[group("g", restart, &[advertised("echo up; sleep 2; exit 1", "")])]);
     let allocs = cluster.allocs(&cluster.submit(&looping), 100);
     let (mut random, mut revoked, mut most) = (fastrand::Rng::with_seed(1), 0, 0);
-    until(|| {
+    until_none_left(|| {
         for accessor in cluster.consul.our_tokens().iter().filter(|_| random.u8(..12) == 0) {
             cluster.consul.delete_token(accessor);
             revoked += 1;
         }
         most = most.max(cluster.consul.instances("t"));
-        allocs.iter().all(|alloc| alloc.state("t")["State"] == "dead")
+        let listed = cluster.nomad("GET", "allocations", Json::Null);
+        allocs.len() - items(&listed).filter(|alloc| alloc["TaskStates"]["t"]["State"] == "dead").count()
     });
     assert!(revoked > 10 && most > 1, "{revoked} revocations, {most} instances");
     await_nothing_left(&cluster);

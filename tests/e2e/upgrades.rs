@@ -82,6 +82,7 @@ fn no_allocation_or_signal_is_lost_to_an_upgrade_or_a_crash(setup: Setup) {
         Vec::from_iter(children.map(|alloc| (string(&alloc["ID"]), string(&alloc["ClientStatus"]))))
     };
     let is_over = |(_, status): &(String, String)| status != "pending" && status != "running";
+    until_none_left(|| dispatched.saturating_sub(children().iter().filter(|child| is_over(child)).count()));
     for (id, status) in watch(children, |all| all.len() == dispatched && all.iter().all(is_over)) {
         let child = Alloc { id, cluster: &cluster };
         assert!(

@@ -164,6 +164,15 @@ pub fn until_eq<T: Debug + PartialEq>(look: impl FnMut() -> T, expected: T) {
     watch(look, |seen| *seen == expected);
 }
 
+/// Waits for a count to reach zero, for as long as it keeps falling. A loaded machine needs longer for a long queue.
+#[track_caller]
+pub fn until_none_left(mut count: impl FnMut() -> usize) {
+    let mut left = count();
+    while left > 0 {
+        left = watch(&mut count, |now| *now < left);
+    }
+}
+
 #[track_caller]
 pub fn until_some<T: Debug>(look: impl FnMut() -> Option<T>) -> T {
     watch(look, Option::is_some).unwrap()
